@@ -1,0 +1,2 @@
+//! The part of hotfix that lives in the target.
+#![no_std]

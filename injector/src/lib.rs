@@ -1,0 +1,1 @@
+//! How to get into a process. Knows nothing of patches.

@@ -1,0 +1,5 @@
+//! ELF files, read in place.
+
+mod binary;
+
+pub use binary::{Binary, Section};

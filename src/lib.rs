@@ -1,0 +1,7 @@
+//! Fix a running Linux x86-64 process without a restart.
+
+pub mod address;
+pub mod elf;
+pub mod plan;
+pub mod refusal;
+pub mod text;

@@ -1,0 +1,198 @@
+//! The plan: all that the analysis decided, in a form that fits any process of one build.
+//!
+//! Addresses are file addresses: of the *module* (the code being fixed), or of the *image* (the
+//! parts of the patch that get mapped). Each field says which.
+
+use crate::address::{FileAddress, Span};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+
+/// A SHA-256 sum.
+pub type Digest = [u8; 32];
+
+/// The digest of `parts`, one after the other.
+pub fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Digest {
+    let sum = parts.into_iter().fold(Sha256::new(), Sha256::chain_update);
+    sum.finalize().into()
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    /// The GNU build-id of the module that the plan was checked against; empty if it has none.
+    pub build_id: Vec<u8>,
+    pub replacements: Vec<Replacement>,
+    /// Entries (module, sorted) of functions that the patch holds just as the module has them.
+    /// Where an earlier patch has replaced one, this patch owns it too, and restores the original.
+    pub unchanged: Vec<FileAddress>,
+    pub image: Image,
+}
+
+impl Plan {
+    /// Equal for plans that would do the same thing.
+    pub fn digest(&self) -> Digest {
+        let bytes = postcard::to_stdvec(self).expect("a plan has no unsized sequence");
+        digest([bytes.as_slice()])
+    }
+}
+
+/// One function of the module, and its new body.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Replacement {
+    pub original: Original,
+    /// Where calls go instead (image): the new body, or a thunk in front of it.
+    pub entry: FileAddress,
+    pub reason: Reason,
+    /// Entries (module) of functions that the new body may have built in, or whose use of registers
+    /// it relies on. A later patch that replaces one of them must own this function too.
+    pub assumes: Vec<FileAddress>,
+}
+
+/// Why a function is replaced.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Code,
+    ExceptionTable,
+    /// It uses a constant that changed; the text describes the constant.
+    Constant(String),
+    /// It calls the named clone or folded twin, which changed and is no entry point.
+    Callee(String),
+}
+
+/// A function as the module has it: all that is needed to redirect it. Addresses are the module's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Original {
+    /// As the source spells it.
+    pub name: String,
+    /// The code that starts at the entry.
+    pub body: Span,
+    /// Other code in which a call of this function can be: cold parts, and clones that it jumps to.
+    pub parts: Vec<Span>,
+    /// The digest of the bytes of `body` and then `parts`, as in the file.
+    pub digest: Digest,
+    /// Every address in `body` that is reached other than by falling through or by calling the
+    /// function: by a branch (even to the entry), a jump table, an exception table or a symbol.
+    pub landings: Vec<FileAddress>,
+    /// Filler between functions that no code runs, within a short jump or so of the entry.
+    pub padding: Vec<Span>,
+}
+
+/// The parts of a patch that get mapped. They keep the distances that they had in the patch file,
+/// so the image is sparse. One page-aligned bias moves all of it to within 2 GiB of the module.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Image {
+    /// Page-aligned, sorted and disjoint. Memory that no chunk covers is zero.
+    pub segments: Vec<Segment>,
+    pub chunks: Vec<Chunk>,
+    /// Applied after the chunks.
+    pub fixups: Vec<Fixup>,
+    pub imports: Vec<Import>,
+    /// The patch's `DT_NEEDED` names that the module lacks. Load them if an import is not found.
+    pub libraries: Vec<String>,
+    pub variables: Vec<Variable>,
+    /// All code in the image, sorted by address.
+    pub functions: Vec<Function>,
+    /// A complete `.eh_frame` for `functions`, with its terminator; empty if there is none.
+    pub eh_frame: Span,
+    /// `void f(void)` to run once, in order, before the switch: constructors of new variables.
+    pub constructors: Vec<FileAddress>,
+    /// `int hotfix_on_attach(const char *arg)`.
+    pub on_attach: Option<FileAddress>,
+    /// `void hotfix_on_detach(void)`.
+    pub on_detach: Option<FileAddress>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Segment {
+    pub span: Span,
+    pub access: Access,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Access {
+    Read,
+    ReadExecute,
+    ReadWrite,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Chunk {
+    pub start: FileAddress,
+    pub bytes: Vec<u8>,
+}
+
+/// A field of the image that is known only in a process: it becomes `value + addend`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fixup {
+    pub at: FileAddress,
+    pub field: Field,
+    pub value: Value,
+    pub addend: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Field {
+    Absolute64,
+    /// Must fit in 31 bits. Only images of fixed-address executables have these.
+    Absolute32,
+    /// Less the address of the field itself; must fit in an `i32`.
+    Relative32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Value {
+    /// The run-time address of this place in the image.
+    Image(FileAddress),
+    /// The run-time address of this place in the module.
+    Module(FileAddress),
+    /// The 8 bytes that the process holds at this place in the module, such as a GOT slot.
+    ModuleWord(FileAddress),
+    /// The TLS module id that the process gave the module.
+    ModuleTlsId,
+    /// An index into [`Image::imports`].
+    Import(u32),
+    /// The run-time address of this entry of [`Image::variables`].
+    Variable(u32),
+}
+
+/// A name that neither the module nor the patch has, to be found in the process's libraries.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Import {
+    pub name: String,
+    pub version: Option<String>,
+    /// A weak import that is not found is zero.
+    pub weak: bool,
+    pub kind: ImportKind,
+    /// The module's own ifunc resolver (module), in a static executable: call it, and look no further.
+    pub resolver: Option<FileAddress>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum ImportKind {
+    /// The symbol's address; for an ifunc, what its resolver returns.
+    Address,
+    /// As `R_X86_64_DTPMOD64`.
+    TlsId,
+    /// As `R_X86_64_DTPOFF64`.
+    TlsOffset,
+    /// As `R_X86_64_TPOFF64`.
+    ThreadPointerOffset,
+}
+
+/// A variable that the patch adds. When a new version replaces the patch, a variable with the same
+/// `identity` stays where it is and keeps its value; a different `layout` is then a refusal.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Variable {
+    pub name: String,
+    pub identity: Digest,
+    pub layout: Digest,
+    /// Its place in the image, if no earlier version has it.
+    pub span: Span,
+}
+
+/// A named piece of the image's code.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Function {
+    pub name: String,
+    pub span: Span,
+}
