@@ -1,0 +1,11 @@
+//! The `hotfix` command.
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(version, about)]
+struct Arguments {}
+
+fn main() {
+    Arguments::parse();
+}
