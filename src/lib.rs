@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod elf;
+pub mod live;
 pub mod plan;
 pub mod refusal;
 pub mod text;
