@@ -1,6 +1,7 @@
 //! Fix a running Linux x86-64 process without a restart.
 
 pub mod address;
+pub mod analysis;
 pub mod elf;
 pub mod live;
 pub mod plan;

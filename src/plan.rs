@@ -59,6 +59,17 @@ pub enum Reason {
     Callee(String),
 }
 
+impl std::fmt::Display for Reason {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Code => write!(f, "its code changed"),
+            Self::ExceptionTable => write!(f, "its exception table changed"),
+            Self::Constant(constant) => write!(f, "it uses {constant}, which changed"),
+            Self::Callee(callee) => write!(f, "it calls `{callee}`, which changed and is no entry point"),
+        }
+    }
+}
+
 /// A function as the module has it: all that is needed to redirect it. Addresses are the module's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Original {

@@ -1,7 +1,7 @@
 //! A refusal: every rule that a patch breaks, as a value. `Display` is for people, `Serialize` for JSON.
 
 use crate::text::Plain;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::fmt;
 
 /// Travels inside an `anyhow::Error`; the command line turns it into exit 3.
@@ -54,7 +54,7 @@ pub struct Violation {
 }
 
 /// A line of source.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Place {
     pub file: String,
     pub line: u64,

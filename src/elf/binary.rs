@@ -133,6 +133,11 @@ impl Binary {
         contents(&self.data, &section.header).unwrap_or_default()
     }
 
+    /// The bytes of the section that `section` links to, such as a symbol table's strings.
+    pub(super) fn linked_contents(&self, section: &Section) -> &[u8] {
+        self.sections.get(section.header.sh_link as usize).map_or(&[], |linked| self.contents(linked))
+    }
+
     /// The bytes that get loaded at `span`, if the file holds them all.
     pub fn bytes(&self, span: Span) -> Option<&[u8]> {
         self.bytes_from(span.start)?.get(..span.len() as usize)

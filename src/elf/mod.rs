@@ -1,5 +1,11 @@
 //! ELF files, read in place.
 
 mod binary;
+mod dynamic;
+mod frames;
+mod symbols;
 
 pub use binary::{Binary, Section};
+pub use dynamic::{Dynamic, Relocation, kept_relocations};
+pub use frames::{EncodedPointer, ExceptionTable, Form, Frame, FrameRecords, frames};
+pub use symbols::{Reach, Symbol, SymbolKind, Symbols, demangle};
