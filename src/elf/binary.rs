@@ -2,6 +2,7 @@
 
 use crate::address::{FileAddress, Span};
 use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
 use goblin::container::{Container, Ctx, Endian};
 use goblin::elf::{Elf, ProgramHeader, SectionHeader, header, note, program_header, section_header};
 use memmap2::Mmap;
@@ -11,15 +12,17 @@ use std::path::{Path, PathBuf};
 
 pub(super) const LAYOUT: Ctx = Ctx { container: Container::Big, le: Endian::Little };
 
+#[derive(Clone)]
 pub struct Binary {
     path: PathBuf,
-    data: Mmap,
+    data: Bytes,
     fixed_address: bool,
     entry: FileAddress,
     segments: Vec<ProgramHeader>,
     sections: Vec<Section>,
 }
 
+#[derive(Clone)]
 pub struct Section {
     pub name: String,
     pub header: SectionHeader,
@@ -38,21 +41,24 @@ impl Section {
 
 impl Binary {
     pub fn open(path: &Path) -> Result<Self> {
-        // Opening a FIFO would otherwise wait for a writer.
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-        Self::from_file(&file.with_context(|| format!("cannot open {}", path.display()))?, path)
+        Self::from_file(&open_file(path)?, path)
     }
 
     /// Reads an open file; `path` names it in messages and is where its debug files are sought.
     pub fn from_file(file: &File, path: &Path) -> Result<Self> {
-        Self::parse(file, path).with_context(|| format!("cannot use {}", path.display()))
+        Self::parse(file, path, false).with_context(|| format!("cannot use {}", path.display()))
     }
 
-    fn parse(file: &File, path: &Path) -> Result<Self> {
+    /// Opens a debug file. Those of split DWARF and dwz are marked as object files.
+    pub fn open_debug(path: &Path) -> Result<Self> {
+        Self::parse(&open_file(path)?, path, true).with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    fn parse(file: &File, path: &Path, may_be_object: bool) -> Result<Self> {
         ensure!(file.metadata()?.is_file(), "it is not a regular file");
         // SAFETY: the bytes are only parsed, with bounds checks. A writer can make them inconsistent,
         // or end this process with SIGBUS by truncating the file; neither reaches a target.
-        let data = unsafe { Mmap::map(file) }?;
+        let data = Bytes::from_owner(unsafe { Mmap::map(file) }?);
         ensure!(!data.is_empty(), "it is empty; has its build finished?");
         ensure!(
             data.starts_with(header::ELFMAG),
@@ -68,6 +74,7 @@ impl Binary {
         );
         match header.e_type {
             header::ET_EXEC | header::ET_DYN => {}
+            header::ET_REL if may_be_object => {}
             header::ET_REL => bail!("it is an object file; compile with -g -fPIC and link with -shared"),
             other => bail!("it is an ELF file of type {}, not a program or library", header::et_to_str(other)),
         }
@@ -138,6 +145,11 @@ impl Binary {
         self.sections.get(section.header.sh_link as usize).map_or(&[], |linked| self.contents(linked))
     }
 
+    /// As [`Self::contents`], but keeping the file mapped for as long as the result lives.
+    pub fn shared_contents(&self, section: &Section) -> Bytes {
+        self.data.slice_ref(self.contents(section))
+    }
+
     /// The bytes that get loaded at `span`, if the file holds them all.
     pub fn bytes(&self, span: Span) -> Option<&[u8]> {
         self.bytes_from(span.start)?.get(..span.len() as usize)
@@ -162,6 +174,12 @@ impl Binary {
             .find_map(build_id_in)
             .unwrap_or_default()
     }
+}
+
+fn open_file(path: &Path) -> Result<File> {
+    // Opening a FIFO would otherwise wait for a writer.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    file.with_context(|| format!("cannot open {}", path.display()))
 }
 
 fn build_id_in(mut notes: &[u8]) -> Option<&[u8]> {
@@ -190,7 +208,7 @@ fn contents<'a>(data: &'a [u8], header: &SectionHeader) -> Option<&'a [u8]> {
 }
 
 /// The NUL-terminated string at `offset` in a string table, cut at 64 KiB; empty if there is none.
-pub(super) fn string_at(table: &[u8], offset: usize) -> &[u8] {
+pub(crate) fn string_at(table: &[u8], offset: usize) -> &[u8] {
     let tail = table.get(offset..).unwrap_or_default();
     let tail = &tail[..tail.len().min(1 << 16)];
     &tail[..memchr::memchr(0, tail).unwrap_or(tail.len())]

@@ -5,6 +5,7 @@ mod dynamic;
 mod frames;
 mod symbols;
 
+pub(crate) use binary::string_at;
 pub use binary::{Binary, Section};
 pub use dynamic::{Dynamic, Relocation, kept_relocations};
 pub use frames::{EncodedPointer, ExceptionTable, Form, Frame, FrameRecords, frames};
