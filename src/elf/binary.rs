@@ -4,7 +4,8 @@ use crate::address::{FileAddress, Span};
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use goblin::container::{Container, Ctx, Endian};
-use goblin::elf::{Elf, ProgramHeader, SectionHeader, header, note, program_header, section_header};
+use goblin::elf::{Elf, ProgramHeader, SectionHeader, header, program_header, section_header};
+use hotfix_injector::build_id_in;
 use memmap2::Mmap;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -180,20 +181,6 @@ fn open_file(path: &Path) -> Result<File> {
     // Opening a FIFO would otherwise wait for a writer.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
     file.with_context(|| format!("cannot open {}", path.display()))
-}
-
-fn build_id_in(mut notes: &[u8]) -> Option<&[u8]> {
-    loop {
-        let (&[name_size, size, kind], _) = notes.get(..12)?.as_chunks::<4>() else {
-            return None;
-        };
-        let [name_size, size] = [name_size, size].map(|word| u32::from_le_bytes(word) as usize);
-        let start = 12 + name_size.next_multiple_of(4);
-        if u32::from_le_bytes(kind) == note::NT_GNU_BUILD_ID && notes.get(12..12 + name_size)? == b"GNU\0" {
-            return notes.get(start..start + size);
-        }
-        notes = notes.get(start + size.next_multiple_of(4)..)?;
-    }
 }
 
 fn slice(data: &[u8], offset: u64, size: u64) -> Option<&[u8]> {

@@ -1,12 +1,14 @@
 //! ELF files, read in place.
 
 mod binary;
+mod container;
 mod dynamic;
 mod frames;
 mod symbols;
 
 pub(crate) use binary::string_at;
 pub use binary::{Binary, Section};
+pub use container::container;
 pub use dynamic::{Dynamic, Relocation, kept_relocations};
 pub use frames::{EncodedPointer, ExceptionTable, Form, Frame, FrameRecords, frames};
 pub use symbols::{Reach, Symbol, SymbolKind, Symbols, demangle};

@@ -1,0 +1,161 @@
+//! The operations that the command line, the daemon and other programs share.
+
+use crate::analysis::{self, Rules, Verdict};
+use crate::built::Built;
+use crate::elf::Binary;
+use crate::live::{self, Attached};
+use crate::locate;
+use crate::plan::{Digest, Plan};
+use anyhow::{Context, Result, ensure};
+use hotfix_injector::{Module, Process};
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+/// How [`Patch::attach`] goes about it.
+#[derive(Clone, Debug)]
+pub struct AttachOptions {
+    /// How long to wait for calls in progress.
+    pub timeout: Duration,
+    /// Do not wait: calls in progress go on in old code, and call into new.
+    pub allow_active: bool,
+    /// For `hotfix_on_attach`.
+    pub arg: Option<OsString>,
+    /// Check all that can be checked, and change nothing.
+    pub dry_run: bool,
+    /// Record the patch as the daemon's rather than as attached by hand.
+    pub deployed: bool,
+}
+
+impl Default for AttachOptions {
+    fn default() -> Self {
+        Self { timeout: Duration::from_secs(5), allow_active: false, arg: None, dry_run: false, deployed: false }
+    }
+}
+
+/// What [`build`] puts into a patch besides the changed code.
+#[derive(Clone, Debug, Default)]
+pub struct BuildOptions {
+    /// Libraries that load from memory, private to the patch.
+    pub bundle: Vec<PathBuf>,
+    /// Libraries that go to a private folder, for the system's loader.
+    pub unpack: Vec<PathBuf>,
+    /// Names that later patches may use.
+    pub export: Vec<String>,
+}
+
+/// A patch file: a compiled fix, a rebuilt module, or the output of [`build`].
+pub struct Patch {
+    name: OsString,
+    binary: Binary,
+    rules: Rules,
+    built: Option<Arc<Built>>,
+    /// One analysis for each build that the patch has met.
+    analysed: Mutex<Vec<Arc<Built>>>,
+}
+
+impl Patch {
+    pub fn open(path: &Path, rules: Rules) -> Result<Self> {
+        let binary = Binary::open(path)?;
+        let built = Built::read(&binary).with_context(|| format!("cannot use {}", path.display()))?;
+        ensure!(
+            built.is_none() || rules.only.is_empty() && rules.skip.is_empty(),
+            "{} is a built patch, whose functions are settled; give --only and --skip to `hotfix build`",
+            path.display()
+        );
+        let name = path.file_name().unwrap_or_default().into();
+        Ok(Self { name, binary, rules, built: built.map(Arc::new), analysed: Mutex::default() })
+    }
+
+    /// Its file's name.
+    pub fn name(&self) -> &OsStr {
+        &self.name
+    }
+
+    /// Of a built patch: the build-id that it is for, which is empty if that build has none.
+    pub fn build_id(&self) -> Option<&[u8]> {
+        self.built.as_ref().map(|built| &*built.plan.build_id)
+    }
+
+    /// Of a built patch: the digest that [`status`](crate::status) will show.
+    pub fn digest(&self) -> Option<Digest> {
+        self.built.as_ref().map(|built| built.plan.digest())
+    }
+
+    /// Of a built patch: the verdict with which it was built.
+    pub fn manifest(&self) -> Option<Verdict> {
+        self.built.as_ref().map(|built| self.verdict(built))
+    }
+
+    /// Checks the patch against the module that it belongs to, loads it, and switches the process to it.
+    ///
+    /// The error may hold a [`Refusal`](crate::Refusal), [`Busy`](crate::Busy) or [`Unfinished`](crate::Unfinished).
+    pub fn attach(&self, process: &Process, options: &AttachOptions) -> Result<(Verdict, Attached)> {
+        let modules = process.modules()?;
+        let (module, built) = match &self.built {
+            Some(built) => (locate::by_build(&modules, built, &self.binary.name())?, built.clone()),
+            None => {
+                let module = locate::by_names(&modules, &self.binary, &self.search(Some(process)))?;
+                (module, self.analyse_once(process, module)?)
+            }
+        };
+        let AttachOptions { timeout, allow_active, arg, dry_run, deployed } = options.clone();
+        let request = live::Request { name: self.name.clone(), timeout, allow_active, arg, dry_run, deployed };
+        let attached = live::attach(process, module, &built.plan, &request).map_err(|error| built.explain(error))?;
+        Ok((self.verdict(&built), attached))
+    }
+
+    fn analyse_once(&self, process: &Process, module: &Module) -> Result<Arc<Built>> {
+        let mut analysed = self.analysed.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let same_build = |built: &&Arc<Built>| !module.build_id.is_empty() && built.plan.build_id == module.build_id;
+        if let Some(built) = analysed.iter().find(same_build) {
+            return Ok(built.clone());
+        }
+        let built = Arc::new(self.analyse(&locate::open(module)?, Some(process), &BuildOptions::default())?);
+        analysed.push(built.clone());
+        Ok(built)
+    }
+
+    fn analyse(&self, old: &Binary, process: Option<&Process>, options: &BuildOptions) -> Result<Built> {
+        Ok(Built::new(old, analysis::analyse(old, &self.binary, &self.rules, &self.search(process), &options.export)?))
+    }
+
+    /// The analysis with no process, which therefore must settle what a process would have answered.
+    fn analyse_files(&self, old: &Binary, options: &BuildOptions) -> Result<Built> {
+        let built = self.analyse(old, None, options)?;
+        built.require_change()?;
+        Ok(built)
+    }
+
+    fn search(&self, process: Option<&Process>) -> crate::dwarf::Search {
+        crate::dwarf::Search { debug_file: self.rules.debug_file.clone(), root: process.map(Process::root) }
+    }
+
+    fn verdict(&self, built: &Built) -> Verdict {
+        Verdict { patch: self.binary.name(), ..built.verdict.clone() }
+    }
+}
+
+/// The verdict that [`Patch::attach`] would reach for a process that runs `old`.
+pub fn check(old: &Path, patch: &Path, rules: &Rules) -> Result<Verdict> {
+    let (old, patch) = (Binary::open(old)?, Patch::open(patch, rules.clone())?);
+    if let Some(built) = &patch.built {
+        built.require_build(&old, &patch.binary.name())?;
+        return Ok(patch.verdict(built));
+    }
+    let built = patch.analyse_files(&old, &BuildOptions::default())?;
+    analysis::find_imports(&old, &patch.binary, &built.plan)?;
+    Ok(built.verdict)
+}
+
+/// Makes a self-contained patch that takes `old` to `new`, and returns its bytes.
+pub fn build(old: &Path, new: &Path, rules: &Rules, options: &BuildOptions) -> Result<(Verdict, Vec<u8>)> {
+    let (old, patch) = (Binary::open(old)?, Patch::open(new, rules.clone())?);
+    ensure!(patch.built.is_none(), "{} is a built patch already", new.display());
+    let mut built = patch.analyse_files(&old, options)?;
+    // It must mean the same whatever was attached before it.
+    built.plan = Plan { unchanged: Vec::new(), ..built.plan };
+    let bytes = built.to_file()?;
+    Ok((built.verdict, bytes))
+}

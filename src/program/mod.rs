@@ -1,0 +1,295 @@
+//! A binary as the analysis sees it: functions and data, and every reference between them.
+
+pub mod flow;
+mod items;
+pub mod names;
+mod original;
+mod pointers;
+mod scan;
+
+pub use items::{Class, Id, Item, Region};
+pub use original::originals;
+pub use pointers::{Pointer, TlsModel, Word};
+pub use scan::{Reference, Route, Use};
+
+use crate::address::{FileAddress, Span};
+use crate::elf::{self, Binary, Dynamic, ExceptionTable, Frame, Reach, Symbol, Symbols};
+use anyhow::{Context, Result};
+use iced_x86::{Decoder, DecoderOptions, Instruction};
+use rustc_hash::FxHashMap;
+use std::sync::OnceLock;
+
+/// Thread-locals get addresses from here up, so that they can be items like any other.
+pub const TLS_BASE: FileAddress = FileAddress(1 << 62);
+
+pub struct Program<'a> {
+    pub binary: &'a Binary,
+    pub dynamic: Dynamic<'a>,
+    pub symbols: &'a Symbols<'a>,
+    frames: Vec<Frame>,
+    regions: Vec<(Span, Region)>,
+    /// Sorted and disjoint.
+    items: Vec<Item<'a>>,
+    /// Sorted by place.
+    words: Vec<Word>,
+    /// Sorted by place.
+    references: Vec<Reference>,
+    /// Sorted places at which an unnamed constant may end.
+    boundaries: Vec<FileAddress>,
+    /// The index of each name that the loader can see.
+    dynamic_names: FxHashMap<&'a str, u32>,
+    users: OnceLock<Vec<(Id, Id)>>,
+    holders: OnceLock<Vec<(Id, FileAddress)>>,
+    by_name: OnceLock<Vec<(&'a str, Id)>>,
+}
+
+/// What an address names, once PLT stubs and GOT slots are seen through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    Item(Id, i64),
+    /// A dynamic symbol that another module defines, and an addend.
+    Import(u32, i64),
+    Unnamed(FileAddress),
+    /// Whatever this ifunc resolver returns.
+    Resolved(Id),
+    /// The slot by which code finds a thread-local; with no variable, the module's whole block.
+    ThreadLocal(TlsModel, Option<TlsVariable>),
+    /// A relocation of a type that is not understood.
+    Unknown(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum TlsVariable {
+    Item(Id, i64),
+    Import(u32),
+}
+
+impl Target {
+    pub fn item(self) -> Option<Id> {
+        match self {
+            Self::Item(id, _) | Self::Resolved(id) | Self::ThreadLocal(_, Some(TlsVariable::Item(id, _))) => Some(id),
+            _ => None,
+        }
+    }
+}
+
+impl<'a> Program<'a> {
+    /// `symbols` may come from the binary's debug file.
+    pub fn read(binary: &'a Binary, symbols: &'a Symbols<'a>) -> Result<Self> {
+        let frames = elf::frames(binary).with_context(|| format!("{} has damaged unwind data", binary.name()))?;
+        let dynamic = Dynamic::read(binary);
+        let mut program = Self {
+            dynamic_names: dynamic.symbols.iter().map(|symbol| symbol.name).zip(0..).skip(1).collect(),
+            regions: items::regions(binary),
+            binary,
+            dynamic,
+            symbols,
+            frames,
+            items: Vec::new(),
+            words: Vec::new(),
+            references: Vec::new(),
+            boundaries: Vec::new(),
+            users: OnceLock::new(),
+            holders: OnceLock::new(),
+            by_name: OnceLock::new(),
+        };
+        let relocations = Dynamic::relocations(binary);
+        program.items = items::collect(&program, &relocations);
+        program.words = pointers::collect(&program, &relocations);
+        scan::run(&mut program);
+        Ok(program)
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = Id> + use<> {
+        (0..self.items.len() as u32).map(Id)
+    }
+
+    pub fn of_class(&self, class: Class) -> impl Iterator<Item = Id> {
+        self.ids().filter(move |&id| self[id].class == class)
+    }
+
+    pub fn item_at(&self, address: FileAddress) -> Option<Id> {
+        let index = self.items.partition_point(|item| item.span.start <= address).checked_sub(1)?;
+        self.items[index].span.contains(address).then_some(Id(index as u32))
+    }
+
+    /// The items that overlap `span`.
+    pub fn items_in(&self, span: Span) -> impl Iterator<Item = Id> + use<> {
+        let first = self.items.partition_point(|item| item.span.end <= span.start);
+        (first as u32..self.items.partition_point(|item| item.span.start < span.end) as u32).map(Id)
+    }
+
+    /// The items that have a symbol called exactly `name`.
+    pub fn named(&self, name: &str) -> impl Iterator<Item = (Id, &'a Symbol<'a>)> {
+        let index = self.by_name.get_or_init(|| {
+            let names = self.ids().flat_map(|id| self[id].symbols.iter().map(move |symbol| (symbol.name, id)));
+            let mut names: Vec<_> = names.collect();
+            names.sort_unstable();
+            names
+        });
+        let found = index[index.partition_point(|&(other, _)| other < name)..].iter();
+        found
+            .take_while(move |&&(other, _)| other == name)
+            .filter_map(|&(name, id)| Some((id, self[id].symbols.iter().find(|symbol| symbol.name == name)?)))
+    }
+
+    /// The section that holds `address`, and what kind of memory it is.
+    pub fn region(&self, address: FileAddress) -> Option<(Span, Region)> {
+        let index = self.regions.partition_point(|(span, _)| span.start <= address).checked_sub(1)?;
+        Some(self.regions[index]).filter(|(span, _)| span.contains(address))
+    }
+
+    pub fn is_in(&self, address: FileAddress, region: Region) -> bool {
+        self.region(address).is_some_and(|(_, found)| found == region)
+    }
+
+    /// The bytes that the file gives `span`. Any that are left out are zero.
+    pub fn bytes(&self, span: Span) -> &'a [u8] {
+        let bytes = if span.start >= TLS_BASE { self.tls_image(span.start) } else { self.binary.bytes_from(span.start) };
+        let bytes = bytes.unwrap_or_default();
+        &bytes[..bytes.len().min(span.len() as usize)]
+    }
+
+    pub fn tls_segment(&self) -> Option<&'a goblin::elf::ProgramHeader> {
+        self.binary.segments().iter().find(|segment| segment.p_type == goblin::elf::program_header::PT_TLS)
+    }
+
+    fn tls_image(&self, start: FileAddress) -> Option<&'a [u8]> {
+        let segment = self.tls_segment()?;
+        self.binary.bytes(Span::new(FileAddress(segment.p_vaddr), segment.p_filesz))?.get(start.since(TLS_BASE) as usize..)
+    }
+
+    pub fn instructions(&self, span: Span) -> impl Iterator<Item = Instruction> + use<'a> {
+        self.decoder(span).into_iter()
+    }
+
+    pub fn decoder(&self, span: Span) -> Decoder<'a> {
+        Decoder::with_ip(64, self.bytes(span), span.start.0, DecoderOptions::NONE)
+    }
+
+    /// The references that an item's instructions make.
+    pub fn references(&self, id: Id) -> &[Reference] {
+        &self.references[self[id].references.start as usize..self[id].references.end as usize]
+    }
+
+    /// The pointers that data holds in `span`.
+    pub fn words(&self, span: Span) -> &[Word] {
+        let tail = &self.words[self.words.partition_point(|word| word.at < span.start)..];
+        &tail[..tail.partition_point(|word| word.at < span.end)]
+    }
+
+    pub fn all_words(&self) -> &[Word] {
+        &self.words
+    }
+
+    pub fn word_at(&self, at: FileAddress) -> Option<&Word> {
+        self.words(Span::new(at, 1)).first()
+    }
+
+    /// From `start` to the next place where another constant may begin.
+    pub fn extent(&self, start: FileAddress) -> Span {
+        let limit = self.region(start).map_or(start, |(section, _)| section.end);
+        let next = self.boundaries.get(self.boundaries.partition_point(|&boundary| boundary <= start));
+        Span { start, end: next.map_or(limit, |&next| next.min(limit)) }
+    }
+
+    /// The C string at `start`, with its terminator, if what is there reads as one.
+    pub fn c_string(&self, start: FileAddress) -> Option<&'a [u8]> {
+        let (section, _) = self.region(start).filter(|(_, region)| *region == Region::Constant)?;
+        let bytes = self.bytes(Span { start, end: section.end.min(start.offset(1 << 20)) });
+        let length = memchr::memchr(0, bytes).filter(|&length| length >= 2)?;
+        self.words(Span::new(start, length as u64)).is_empty().then(|| &bytes[..=length])
+    }
+
+    pub fn frames_in(&self, span: Span) -> &[Frame] {
+        let tail = &self.frames[self.frames.partition_point(|frame| frame.code.start < span.start)..];
+        &tail[..tail.partition_point(|frame| frame.code.start < span.end)]
+    }
+
+    pub fn exception_tables(&self, id: Id) -> Result<Vec<ExceptionTable>> {
+        let starts = self.frames_in(self[id].span).iter().filter_map(|frame| Some((frame.exception_table?, frame.code)));
+        starts.map(|(table, code)| ExceptionTable::read(self.binary, table, code.start)).collect()
+    }
+
+    /// The functions whose instructions refer to `id`.
+    pub fn users(&self, id: Id) -> impl Iterator<Item = Id> {
+        let index = self.users.get_or_init(|| {
+            let used = |user| self.references(user).iter().filter_map(move |reference| Some((reference.item?, user)));
+            sorted(self.ids().flat_map(used))
+        });
+        values_of(index, id)
+    }
+
+    /// The places in data that hold a pointer to `id`, GOT slots aside.
+    pub fn holders(&self, id: Id) -> impl Iterator<Item = FileAddress> {
+        let index = self.holders.get_or_init(|| {
+            let in_data = self.words.iter().filter(|word| !self.is_in(word.at, Region::Got));
+            sorted(in_data.filter_map(|word| Some((self.follow(word).item()?, word.at))))
+        });
+        values_of(index, id)
+    }
+
+    /// The references that other code makes to `id`, each with its function.
+    pub fn uses(&self, id: Id) -> impl Iterator<Item = (Id, &Reference)> {
+        let all = self.users(id).flat_map(|user| self.references(user).iter().map(move |reference| (user, reference)));
+        all.filter(move |(_, reference)| reference.item == Some(id))
+    }
+
+    /// Whether live data may hold the address of function `id`.
+    pub fn is_address_taken(&self, id: Id) -> bool {
+        let is_entry = |target| target == Target::Item(id, 0);
+        self.holders(id).filter_map(|at| self.word_at(at)).any(|word| is_entry(self.follow(word)))
+            || self.uses(id).any(|(_, reference)| reference.how == Use::Address && is_entry(self.target(reference)))
+    }
+
+    pub fn dynamic_index(&self, name: &str) -> Option<u32> {
+        self.dynamic_names.get(name).copied()
+    }
+
+    /// Whether other modules can name `id`.
+    pub fn is_exported(&self, id: Id) -> bool {
+        let public = self[id].symbols.iter().filter(|symbol| symbol.reach == Reach::Everyone);
+        public.into_iter().any(|symbol| self.dynamic_index(symbol.name).is_some())
+    }
+
+    /// Whether code that cannot be seen here may call function `id`.
+    pub fn is_open(&self, id: Id) -> bool {
+        self.is_exported(id) || self.is_address_taken(id)
+    }
+
+    /// The functions that the loader runs at start-up, in order.
+    pub fn initialisers(&self) -> Vec<Id> {
+        let arrays = self.binary.section(".preinit_array").into_iter().chain(self.binary.section(".init_array"));
+        let words = arrays.flat_map(|section| self.words(section.span()));
+        words.filter_map(|word| self.follow(word).item()).filter(|&id| self[id].class == Class::Code).collect()
+    }
+
+    /// The name of a symbol with no size that marks `address`.
+    pub fn marker(&self, address: FileAddress) -> Option<&'a str> {
+        self.symbols.starting_at(address).next().map(|symbol| symbol.name)
+    }
+
+    pub fn import_name(&self, symbol: u32) -> &'a str {
+        self.dynamic.symbols.get(symbol as usize).map_or("", |symbol| symbol.name)
+    }
+}
+
+impl<'a> std::ops::Index<Id> for Program<'a> {
+    type Output = Item<'a>;
+
+    fn index(&self, id: Id) -> &Item<'a> {
+        &self.items[id.index()]
+    }
+}
+
+fn sorted<T: Ord>(values: impl Iterator<Item = T>) -> Vec<T> {
+    let mut values: Vec<_> = values.collect();
+    values.sort_unstable();
+    values.dedup();
+    values
+}
+
+fn values_of<T: Copy>(index: &[(Id, T)], id: Id) -> impl Iterator<Item = T> {
+    let tail = &index[index.partition_point(|&(key, _)| key < id)..];
+    tail.iter().take_while(move |&&(key, _)| key == id).map(|&(_, value)| value)
+}

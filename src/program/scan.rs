@@ -1,0 +1,248 @@
+//! Finds every address that instructions hold.
+
+use super::{Class, Id, Pointer, Program, Region, Target, Word};
+use crate::address::{FileAddress, Span};
+use crate::elf::{self, Form};
+use goblin::elf::reloc::{R_X86_64_32, R_X86_64_32S, R_X86_64_64};
+use iced_x86::{Decoder, Instruction, Mnemonic, OpKind, Register};
+use rustc_hash::FxHashMap;
+
+/// A field of an instruction that holds an address. Branches within one item are left out.
+#[derive(Clone, Copy, Debug)]
+pub struct Reference {
+    pub at: FileAddress,
+    /// As the field states it: perhaps a stub or a slot.
+    pub address: FileAddress,
+    pub form: Form,
+    /// The item that it names in the end.
+    pub item: Option<Id>,
+    pub how: Use,
+    pub route: Route,
+    /// How far into its instruction the field is.
+    pub lead: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Use {
+    Call,
+    Jump,
+    /// The address itself is used, so any offset from it may be read.
+    Address,
+    /// Just this many bytes are read or written.
+    Access(u8),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    Direct,
+    /// By way of a PLT stub.
+    Stub,
+    /// By way of a GOT slot.
+    Slot,
+}
+
+impl Reference {
+    pub fn instruction(&self) -> FileAddress {
+        self.at.offset(-i64::from(self.lead))
+    }
+
+    pub fn is_branch(&self) -> bool {
+        matches!(self.how, Use::Call | Use::Jump)
+    }
+}
+
+struct Scanner<'p, 'a> {
+    program: &'p Program<'a>,
+    /// Sorted fields that hold absolute addresses, if the linker kept that knowledge.
+    absolute: Option<Vec<FileAddress>>,
+    stubs: FxHashMap<FileAddress, Option<Id>>,
+    references: Vec<Reference>,
+    /// Tables of 32-bit distances from their own start, each with the function that uses it.
+    tables: Vec<(FileAddress, Id)>,
+}
+
+/// Fills in the program's references and boundaries, and adds the entries of relative tables to its words.
+pub(super) fn run(program: &mut Program) {
+    let absolute = (program.binary.is_fixed_address() && program.has_relocations()).then(|| {
+        let kept = elf::kept_relocations(program.binary);
+        let absolute = kept.filter(|relocation| matches!(relocation.kind, R_X86_64_32 | R_X86_64_32S | R_X86_64_64));
+        super::sorted(absolute.map(|relocation| relocation.at))
+    });
+    let mut scanner =
+        Scanner { program, absolute, stubs: FxHashMap::default(), references: Vec::new(), tables: Vec::new() };
+    let ranges: Vec<_> = program.ids().map(|id| scanner.scan(id)).collect();
+    let Scanner { references, tables, .. } = scanner;
+    program.items.iter_mut().zip(ranges).for_each(|(item, range)| item.references = range);
+    program.references = references;
+    program.boundaries = boundaries(program);
+
+    let tables = super::sorted(tables.into_iter());
+    let each_once = tables.chunk_by(|a, b| a.0 == b.0).map(|users| users[0]);
+    let entries: Vec<_> = each_once.flat_map(|(start, user)| table_entries(program, start, user)).collect();
+    program.boundaries.extend(entries.iter().filter_map(|word| constant_address(program, word)).collect::<Vec<_>>());
+    program.boundaries.sort();
+    program.words.extend(entries);
+    program.words.sort_by_key(|word| word.at);
+}
+
+impl Scanner<'_, '_> {
+    fn scan(&mut self, id: Id) -> std::ops::Range<u32> {
+        let first = self.references.len();
+        if self.program[id].class == Class::Code {
+            self.scan_code(id);
+        }
+        first as u32..self.references.len() as u32
+    }
+
+    fn scan_code(&mut self, id: Id) {
+        let (program, span) = (self.program, self.program[id].span);
+        let (mut decoder, mut instruction) = (program.decoder(span), Instruction::new());
+        let (first, fixed) = (self.references.len(), program.binary.is_fixed_address());
+        // The address that each register was last given, and the table entry just loaded through one.
+        let (mut held, mut loaded) = ([None; 16], None);
+        let mut has_table = false;
+        while decoder.can_decode() {
+            decoder.decode_out(&mut instruction);
+            if instruction.op0_kind() == OpKind::NearBranch64 {
+                self.branch(span, &instruction);
+            } else if instruction.memory_base() == Register::RIP {
+                self.relative(&decoder, &instruction);
+                if instruction.mnemonic() == Mnemonic::Lea {
+                    held[instruction.op0_register().number() % 16] = Some(FileAddress(instruction.memory_displacement64()));
+                }
+            } else if instruction.mnemonic() == Mnemonic::Movsxd && instruction.memory_index_scale() == 4 {
+                loaded = Some((instruction.op0_register(), instruction.memory_base()));
+            } else if instruction.mnemonic() == Mnemonic::Add {
+                let operands = (instruction.op0_register(), instruction.op1_register());
+                if let Some((_, base)) = loaded.take_if(|&mut (entry, base)| [(entry, base), (base, entry)].contains(&operands)) {
+                    self.tables.extend(held[base.number() % 16].map(|table| (table, id)));
+                    has_table = true;
+                }
+            } else if instruction.is_jmp_near_indirect() {
+                has_table = true;
+            }
+            if fixed && instruction.len() >= 5 && instruction.op0_kind() != OpKind::NearBranch64 {
+                self.absolute(&decoder, &instruction);
+            }
+        }
+        // A jump table's address may be loaded far from its use, but its contents give it away.
+        let unnamed = self.references[first..].iter().filter(|found| has_table && found.how == Use::Address);
+        let tables = unnamed.filter(|found| found.item.is_none() && is_jump_table(program, found.address, id));
+        self.tables.extend(tables.map(|table| (table.address, id)));
+    }
+
+    fn branch(&mut self, own: Span, instruction: &Instruction) {
+        let address = FileAddress(instruction.near_branch_target());
+        if !own.contains(address) {
+            let form = if instruction.len() < 5 { Form::Relative8 } else { Form::Relative32 { origin: 4 } };
+            let how = if instruction.is_call_near() { Use::Call } else { Use::Jump };
+            self.add(instruction, instruction.len() - form.width() as usize, form, address, how);
+        }
+    }
+
+    fn relative(&mut self, decoder: &Decoder, instruction: &Instruction) {
+        let lead = decoder.get_constant_offsets(instruction).displacement_offset();
+        let form = Form::Relative32 { origin: (instruction.len() - lead) as i32 };
+        self.add(instruction, lead, form, FileAddress(instruction.memory_displacement64()), memory_use(instruction));
+    }
+
+    fn absolute(&mut self, decoder: &Decoder, instruction: &Instruction) {
+        let offsets = decoder.get_constant_offsets(instruction);
+        let is_indexed = instruction.memory_base() != Register::None || instruction.memory_index() != Register::None;
+        let displacement_use = if is_indexed { Use::Address } else { memory_use(instruction) };
+        let displacement = (offsets.displacement_offset(), offsets.displacement_size(), displacement_use);
+        let displacement = Some(displacement).filter(|_| instruction.memory_base() != Register::RIP);
+        let immediate = (offsets.immediate_offset(), offsets.immediate_size(), Use::Address);
+        for (lead, size, how) in displacement.into_iter().chain([immediate]).filter(|&(_, size, _)| size >= 4) {
+            let at = FileAddress(instruction.ip()).offset(lead as i64);
+            let form = if size == 8 { Form::Absolute64 } else { Form::Absolute32 };
+            let Some(address) = form.read(at, self.program.bytes(Span::new(at, form.width()))) else { continue };
+            let is_address = match &self.absolute {
+                Some(fields) => fields.binary_search(&at).is_ok(),
+                None => self.program.looks_like_address(address),
+            };
+            if is_address {
+                self.add(instruction, lead, form, address, how);
+            }
+        }
+    }
+
+    fn add(&mut self, instruction: &Instruction, lead: usize, form: Form, address: FileAddress, mut how: Use) {
+        let program = self.program;
+        let named_by = |slot: Option<&Word>| slot.and_then(|slot| program.follow(slot).item());
+        let (route, item) = match program.region(address).map(|(_, region)| region) {
+            Some(Region::Plt) => {
+                (Route::Stub, *self.stubs.entry(address).or_insert_with(|| named_by(program.slot_of_stub(address))))
+            }
+            Some(Region::Got) if program.word_at(address).is_some() => {
+                how = match instruction.mnemonic() {
+                    Mnemonic::Call => Use::Call,
+                    Mnemonic::Jmp => Use::Jump,
+                    _ => Use::Address,
+                };
+                (Route::Slot, named_by(program.word_at(address)))
+            }
+            _ => (Route::Direct, program.item_at(address)),
+        };
+        let at = FileAddress(instruction.ip()).offset(lead as i64);
+        self.references.push(Reference { at, address, form, item, how, route, lead: lead as u8 });
+    }
+}
+
+fn memory_use(instruction: &Instruction) -> Use {
+    u8::try_from(instruction.memory_size().size()).ok().filter(|&size| size > 0).map_or(Use::Address, Use::Access)
+}
+
+fn constant_address(program: &Program, word: &Word) -> Option<FileAddress> {
+    match word.pointer {
+        Pointer::Address(address) if !word.guessed && program.is_in(address, Region::Constant) => Some(address),
+        _ => None,
+    }
+}
+
+fn boundaries(program: &Program) -> Vec<FileAddress> {
+    let to_constants = program.references.iter().filter(|reference| program.is_in(reference.address, Region::Constant));
+    let (addressed, read): (Vec<&Reference>, Vec<_>) = to_constants.partition(|reference| reference.how == Use::Address);
+    let named = program.of_class(Class::Constant).flat_map(|id| [program[id].span.start, program[id].span.end]);
+    let pointed = program.words.iter().filter_map(|word| constant_address(program, word));
+    let mut starts = super::sorted(addressed.iter().map(|reference| reference.address).chain(named).chain(pointed));
+    // A read starts a constant of its own, unless it is one of several that copy an object from its start.
+    let read = super::sorted(read.iter().map(|reference| reference.address));
+    let is_own = |address: &&FileAddress| {
+        let before = starts.partition_point(|start| start < address).checked_sub(1);
+        before.is_none_or(|before| read.binary_search(&starts[before]).is_err())
+    };
+    let own: Vec<_> = read.iter().filter(is_own).collect();
+    starts.extend(own);
+    starts.sort();
+    starts
+}
+
+fn table_entry(program: &Program, start: FileAddress, index: u64) -> Option<Word> {
+    let (at, form) = (start.offset(4 * index as i64), Form::Relative32 { origin: -i32::try_from(4 * index).ok()? });
+    Some(Word::new(at, form, form.read(at, program.bytes(Span::new(at, 4)))?))
+}
+
+/// Whether the entry leads into `user` or one of its other parts. clang sends impossible cases to the function's end.
+fn leads_into(program: &Program, entry: &Word, user: Id) -> bool {
+    let is_kin = |id: Id| super::names::base(program[id].symbol()) == super::names::base(program[user].symbol());
+    entry.pointer == Pointer::Address(program[user].span.end)
+        || matches!(program.follow(entry), Target::Item(id, _) if program[id].class == Class::Code && is_kin(id))
+}
+
+fn is_jump_table(program: &Program, start: FileAddress, user: Id) -> bool {
+    program.is_in(start, Region::Constant)
+        && program.word_at(start).is_none()
+        && table_entry(program, start, 0).is_some_and(|entry| leads_into(program, &entry, user))
+}
+
+/// The entries of a jump table, or of LLVM's relative form of a table of constants.
+fn table_entries(program: &Program, start: FileAddress, user: Id) -> Vec<Word> {
+    let to_code = is_jump_table(program, start, user);
+    let is_entry = |entry: &Word| match constant_address(program, entry) {
+        _ if to_code => leads_into(program, entry, user),
+        address => address.is_some_and(|address| address != start),
+    };
+    let count = if program.is_in(start, Region::Constant) { program.extent(start).len() / 4 } else { 0 };
+    (0..count).map_while(|index| table_entry(program, start, index)).take_while(is_entry).collect()
+}
