@@ -40,7 +40,10 @@ impl Built {
         let Some(section) = binary.section(SECTION) else { return Ok(None) };
         let (version, rest) = binary.contents(section).split_first_chunk().context(DAMAGED)?;
         let version = u32::from_le_bytes(*version);
-        ensure!(version == VERSION, "it is a built patch of format {version}, and this hotfix reads {VERSION}; upgrade");
+        ensure!(
+            version == VERSION,
+            "it is a built patch of format {version}, and this hotfix reads {VERSION}; upgrade"
+        );
         let (digest, packed) = rest.split_first_chunk().context(DAMAGED)?;
         ensure!(*digest == plan::digest([packed]), DAMAGED);
         let mut bytes = Vec::new();
@@ -67,8 +70,12 @@ impl Built {
     pub fn other_build(&self, found: &str) -> Violation {
         let module = &self.verdict.module;
         let build = hex::encode(self.contents.as_ref().map_or(&*self.plan.build_id, |contents| &contents[..8]));
-        Violation::new(Rule::OtherProgram, module, format!("is for build {build} of {module}, and {found} another build"))
-            .advise("Run `hotfix build` again, with the build that is running as OLD.")
+        Violation::new(
+            Rule::OtherProgram,
+            module,
+            format!("is for build {build} of {module}, and {found} another build"),
+        )
+        .advise("Run `hotfix build` again, with the build that is running as OLD.")
     }
 
     pub fn require_change(&self) -> Result<()> {

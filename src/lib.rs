@@ -2,10 +2,20 @@
 
 pub mod address;
 pub mod analysis;
+mod api;
+mod built;
 pub mod dwarf;
 pub mod elf;
 pub mod live;
+mod locate;
 pub mod plan;
+pub mod program;
 pub mod refusal;
 pub mod text;
 pub mod types;
+
+pub use analysis::{Replaced, Rules, Verdict};
+pub use api::{AttachOptions, BuildOptions, Patch, build, check};
+pub use hotfix_injector::Process;
+pub use live::{Attached, Busy, Detached, PatchStatus, Unfinished, detach, status};
+pub use refusal::Refusal;

@@ -16,7 +16,8 @@ pub fn open(module: &Module) -> Result<Binary> {
 /// The module that a built patch is for.
 pub fn by_build<'m>(modules: &'m [Module], built: &Built, patch: &str) -> Result<&'m Module> {
     let mut candidates = modules.iter().filter(|module| module.build_id == built.plan.build_id);
-    let found = candidates.find(|module| !module.build_id.is_empty() || open(module).is_ok_and(|old| built.is_for(&old)));
+    let found =
+        candidates.find(|module| !module.build_id.is_empty() || open(module).is_ok_and(|old| built.is_for(&old)));
     found.ok_or_else(|| built.other_build("the process runs").refuse(patch))
 }
 

@@ -1,7 +1,9 @@
 //! From a plan to a switched process, and back. docs/safety.md explains the protocol.
 
+mod pending;
 mod report;
 
+pub use pending::{attach, detach, status};
 pub use report::{Attached, Busy, Detached, Outcome, PatchState, PatchStatus, Straggler, Unfinished};
 
 use std::ffi::OsString;
@@ -20,4 +22,6 @@ pub struct Request {
     pub arg: Option<OsString>,
     /// Check all that can be checked, and change nothing.
     pub dry_run: bool,
+    /// Record the patch as the daemon's rather than as attached by hand.
+    pub deployed: bool,
 }

@@ -18,7 +18,8 @@ pub enum Evidence {
     None,
 }
 
-const ARGUMENTS: [Register; 6] = [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
+const ARGUMENTS: [Register; 6] =
+    [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
 
 impl Program<'_> {
     /// Follows the address that `reference`, in function `id`, loads.
@@ -42,7 +43,8 @@ impl Program<'_> {
             for used in factory.info(&instruction).used_registers().iter().filter(|used| is_write(used.access())) {
                 holders.retain(|&holder| holder != used.register().full_register());
             }
-            holders.extend(copied.then(|| instruction.op0_register().full_register()).filter(|&to| to != Register::None));
+            holders
+                .extend(copied.then(|| instruction.op0_register().full_register()).filter(|&to| to != Register::None));
             match instruction.flow_control() {
                 FlowControl::Next | FlowControl::ConditionalBranch => {}
                 FlowControl::Call | FlowControl::IndirectCall => holders.retain(|&holder| is_preserved(holder)),
@@ -55,10 +57,13 @@ impl Program<'_> {
     fn use_of(&self, id: Id, instruction: &Instruction, holders: &[Register]) -> Option<Evidence> {
         let holds = |register: Register| holders.contains(&register.full_register());
         let (first, second) = (holds(instruction.op0_register()), holds(instruction.op1_register()));
-        let leaves = instruction.is_jmp_short_or_near() && !self[id].span.contains(FileAddress(instruction.near_branch_target()));
+        let leaves = instruction.is_jmp_short_or_near()
+            && !self[id].span.contains(FileAddress(instruction.near_branch_target()));
         Some(match instruction.mnemonic() {
             Mnemonic::Lea | Mnemonic::Nop => return None,
-            _ if holds(instruction.memory_base()) && (instruction.memory_displacement64() as i64) < 0 => Evidence::Limit,
+            _ if holds(instruction.memory_base()) && (instruction.memory_displacement64() as i64) < 0 => {
+                Evidence::Limit
+            }
             _ if holds(instruction.memory_base()) || holds(instruction.memory_index()) => Evidence::Forward,
             Mnemonic::Cmp if first || second => Evidence::Limit,
             Mnemonic::Sub if first => Evidence::Limit,
@@ -110,5 +115,6 @@ pub fn is_on_stack(instruction: &Instruction) -> bool {
 
 /// Whether the psABI has every function leave the register as it was.
 pub fn is_preserved(register: Register) -> bool {
-    matches!(register, Register::RBX | Register::RSP | Register::RBP) || (Register::R12..=Register::R15).contains(&register)
+    matches!(register, Register::RBX | Register::RSP | Register::RBP)
+        || (Register::R12..=Register::R15).contains(&register)
 }

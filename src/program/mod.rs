@@ -145,7 +145,8 @@ impl<'a> Program<'a> {
 
     /// The bytes that the file gives `span`. Any that are left out are zero.
     pub fn bytes(&self, span: Span) -> &'a [u8] {
-        let bytes = if span.start >= TLS_BASE { self.tls_image(span.start) } else { self.binary.bytes_from(span.start) };
+        let bytes =
+            if span.start >= TLS_BASE { self.tls_image(span.start) } else { self.binary.bytes_from(span.start) };
         let bytes = bytes.unwrap_or_default();
         &bytes[..bytes.len().min(span.len() as usize)]
     }
@@ -156,7 +157,9 @@ impl<'a> Program<'a> {
 
     fn tls_image(&self, start: FileAddress) -> Option<&'a [u8]> {
         let segment = self.tls_segment()?;
-        self.binary.bytes(Span::new(FileAddress(segment.p_vaddr), segment.p_filesz))?.get(start.since(TLS_BASE) as usize..)
+        self.binary
+            .bytes(Span::new(FileAddress(segment.p_vaddr), segment.p_filesz))?
+            .get(start.since(TLS_BASE) as usize..)
     }
 
     pub fn instructions(&self, span: Span) -> impl Iterator<Item = Instruction> + use<'a> {
@@ -207,7 +210,8 @@ impl<'a> Program<'a> {
     }
 
     pub fn exception_tables(&self, id: Id) -> Result<Vec<ExceptionTable>> {
-        let starts = self.frames_in(self[id].span).iter().filter_map(|frame| Some((frame.exception_table?, frame.code)));
+        let starts =
+            self.frames_in(self[id].span).iter().filter_map(|frame| Some((frame.exception_table?, frame.code)));
         starts.map(|(table, code)| ExceptionTable::read(self.binary, table, code.start)).collect()
     }
 

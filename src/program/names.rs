@@ -33,7 +33,8 @@ fn rust_hash(name: &str) -> Option<usize> {
 }
 
 pub fn is_rust(name: &str) -> bool {
-    name.starts_with("_R") && name.as_bytes().get(2).is_some_and(|next| b"NIC".contains(next)) || rust_hash(name).is_some()
+    name.starts_with("_R") && name.as_bytes().get(2).is_some_and(|next| b"NIC".contains(next))
+        || rust_hash(name).is_some()
 }
 
 fn is_number(text: &str) -> bool {
@@ -125,7 +126,8 @@ mod tests {
         for name in ["f", "f.llvm.123", "f.lto_priv.0", "f.localalias", "f.7", RUST, &format!("{RUST}.llvm.9")] {
             assert!(!is_derived(name), "{name}");
         }
-        for name in ["f.isra.0", "f.cold", "f.lto_priv.0.cold", "f.part.0.lto_priv.1", &format!("{RUST}.specialized.1")] {
+        for name in ["f.isra.0", "f.cold", "f.lto_priv.0.cold", "f.part.0.lto_priv.1", &format!("{RUST}.specialized.1")]
+        {
             assert!(is_derived(name), "{name}");
         }
     }

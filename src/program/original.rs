@@ -32,7 +32,8 @@ impl Program<'_> {
         while let Some(&from) = found.get(next) {
             next += 1;
             for reference in self.references(from) {
-                let table = (reference.how == Use::Address && reference.item.is_none()).then(|| self.extent(reference.address));
+                let table =
+                    (reference.how == Use::Address && reference.item.is_none()).then(|| self.extent(reference.address));
                 let cases = self.words(table.unwrap_or_default()).iter().filter_map(|word| self.follow(word).item());
                 let cases = cases.filter(|&case| names::is_cold(self[case].symbol()));
                 for to in reference.item.filter(|_| reference.how == Use::Jump).into_iter().chain(cases) {
@@ -60,7 +61,8 @@ impl Program<'_> {
 
     fn landings(&self, id: Id) -> Result<Vec<FileAddress>> {
         let body = self[id].span;
-        let branches = self.instructions(body).filter(|found| found.op0_kind() == OpKind::NearBranch64 && !found.is_call_near());
+        let branches =
+            self.instructions(body).filter(|found| found.op0_kind() == OpKind::NearBranch64 && !found.is_call_near());
         let branches = branches.map(|branch| FileAddress(branch.near_branch_target()));
         let from_code = self.uses(id).filter(|(_, reference)| reference.route == super::Route::Direct);
         let from_data = self.holders(id).filter_map(|at| match self.word_at(at)?.pointer {
@@ -88,9 +90,11 @@ impl Program<'_> {
             let (section, _) = self.region(start).filter(|(_, region)| *region == Region::Code)?;
             let next = self.items.get(id.index() + 1).map_or(section.end, |next| next.span.start.min(section.end));
             let end = self.symbols_in(Span { start, end: next }).next().unwrap_or(next);
-            Some((id, Span { start, end })).filter(|(_, gap)| window.contains(gap.start) && (1..=4096).contains(&gap.len()))
+            Some((id, Span { start, end }))
+                .filter(|(_, gap)| window.contains(gap.start) && (1..=4096).contains(&gap.len()))
         });
-        let is_filler = |gap| self.instructions(gap).all(|found| matches!(found.mnemonic(), Mnemonic::Nop | Mnemonic::Int3));
+        let is_filler =
+            |gap| self.instructions(gap).all(|found| matches!(found.mnemonic(), Mnemonic::Nop | Mnemonic::Int3));
         // Compilers end a function with a call only if it never returns.
         let runs_on = |id: Id| {
             let last = self.instructions(self[id].span).filter(|found| found.mnemonic() != Mnemonic::Nop).last();

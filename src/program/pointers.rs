@@ -23,7 +23,9 @@ pub struct Word {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pointer {
     Address(FileAddress),
-    Import { addend: i64 },
+    Import {
+        addend: i64,
+    },
     /// What the ifunc resolver at this address returns.
     Resolved(FileAddress),
     /// The variable is at this offset from [`TLS_BASE`], or else imported.
@@ -126,14 +128,18 @@ impl Program<'_> {
     pub fn target(&self, reference: &Reference) -> Target {
         let slot = match reference.route {
             Route::Direct => {
-                return reference.item.map_or(Target::Unnamed(reference.address), |id| self.within(id, reference.address));
+                return reference
+                    .item
+                    .map_or(Target::Unnamed(reference.address), |id| self.within(id, reference.address));
             }
             Route::Stub => self.slot_of_stub(reference.address),
             Route::Slot => self.word_at(reference.address),
         };
         match slot.map_or(Target::Unnamed(reference.address), |slot| self.follow(slot)) {
             // The slots for the whole block and for its first variable are alike. The psABI pads the `lea` of the latter.
-            Target::ThreadLocal(TlsModel::Dynamic, _) if self.bytes(Span::new(reference.at.offset(-4), 1)) != [0x66] => {
+            Target::ThreadLocal(TlsModel::Dynamic, _)
+                if self.bytes(Span::new(reference.at.offset(-4), 1)) != [0x66] =>
+            {
                 Target::ThreadLocal(TlsModel::Dynamic, None)
             }
             target => target,

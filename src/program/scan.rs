@@ -108,13 +108,16 @@ impl Scanner<'_, '_> {
             } else if instruction.memory_base() == Register::RIP {
                 self.relative(&decoder, &instruction);
                 if instruction.mnemonic() == Mnemonic::Lea {
-                    held[instruction.op0_register().number() % 16] = Some(FileAddress(instruction.memory_displacement64()));
+                    held[instruction.op0_register().number() % 16] =
+                        Some(FileAddress(instruction.memory_displacement64()));
                 }
             } else if instruction.mnemonic() == Mnemonic::Movsxd && instruction.memory_index_scale() == 4 {
                 loaded = Some((instruction.op0_register(), instruction.memory_base()));
             } else if instruction.mnemonic() == Mnemonic::Add {
                 let operands = (instruction.op0_register(), instruction.op1_register());
-                if let Some((_, base)) = loaded.take_if(|&mut (entry, base)| [(entry, base), (base, entry)].contains(&operands)) {
+                if let Some((_, base)) =
+                    loaded.take_if(|&mut (entry, base)| [(entry, base), (base, entry)].contains(&operands))
+                {
                     self.tables.extend(held[base.number() % 16].map(|table| (table, id)));
                     has_table = true;
                 }
@@ -202,7 +205,8 @@ fn constant_address(program: &Program, word: &Word) -> Option<FileAddress> {
 
 fn boundaries(program: &Program) -> Vec<FileAddress> {
     let to_constants = program.references.iter().filter(|reference| program.is_in(reference.address, Region::Constant));
-    let (addressed, read): (Vec<&Reference>, Vec<_>) = to_constants.partition(|reference| reference.how == Use::Address);
+    let (addressed, read): (Vec<&Reference>, Vec<_>) =
+        to_constants.partition(|reference| reference.how == Use::Address);
     let named = program.of_class(Class::Constant).flat_map(|id| [program[id].span.start, program[id].span.end]);
     let pointed = program.words.iter().filter_map(|word| constant_address(program, word));
     let mut starts = super::sorted(addressed.iter().map(|reference| reference.address).chain(named).chain(pointed));
