@@ -6,6 +6,7 @@ mod api;
 mod built;
 pub mod dwarf;
 pub mod elf;
+pub mod fleet;
 pub mod live;
 mod locate;
 pub mod plan;

@@ -1,0 +1,169 @@
+//! The records that a daemon has accepted: its last good copy of the store, and its guard against replays.
+//!
+//! Only a newer record ends an older one. One that merely vanishes from the store stays in force, because anyone
+//! who can write the store can delete from it.
+
+use super::catalog::Orders;
+use super::deployment::{Deployment, in_play};
+use super::record::Signed;
+use super::trust::Trust;
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ledger {
+    /// In the order in which patches apply.
+    pub deployments: Vec<Deployment>,
+}
+
+/// A record that is not obeyed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rejection {
+    /// The record's id, or the store's key if there is no telling.
+    pub id: String,
+    /// What the record says of itself, if it can be read.
+    pub claimed: Option<Deployment>,
+    pub reason: String,
+}
+
+impl Ledger {
+    /// Takes in what is new and trusted in `orders`. `fetch` gets hold of a new record's patch.
+    pub fn update(
+        &mut self,
+        orders: &Orders,
+        trust: &Trust,
+        mut fetch: impl FnMut(&Deployment) -> Result<()>,
+    ) -> Vec<Rejection> {
+        let mut rejections = Vec::new();
+        for (key, records) in &orders.histories {
+            let mut reject = |id, claimed, error: &anyhow::Error| {
+                rejections.push(Rejection { id, claimed, reason: format!("{error:#}") });
+            };
+            let records = records.as_deref().inspect_err(|error| reject(key.clone(), None, error)).unwrap_or_default();
+            for (index, signed) in records.iter().enumerate() {
+                let is_last = index + 1 == records.len();
+                if let Err(error) = self.accept(signed, is_last, orders, trust, &mut fetch) {
+                    reject(signed.id(), Deployment::new(signed).ok(), &error);
+                }
+            }
+        }
+        for deployment in &mut self.deployments {
+            deployment.learn(orders.rollouts.get(&deployment.id));
+        }
+        self.deployments = in_play(&self.deployments);
+        rejections
+    }
+
+    fn accept(
+        &mut self,
+        signed: &Signed,
+        is_last: bool,
+        orders: &Orders,
+        trust: &Trust,
+        fetch: &mut impl FnMut(&Deployment) -> Result<()>,
+    ) -> Result<()> {
+        let mut new = Deployment::new(signed)?;
+        let same_name = self.deployments.iter().filter(|known| known.record.name == new.record.name);
+        if let Some(latest) = same_name.max_by_key(|known| known.record.sequence)
+            && latest.record.sequence >= new.record.sequence
+        {
+            // A history rightly holds old records, but it ends in the newest.
+            let (offered, latest_seen) = (new.record.sequence, latest.record.sequence);
+            ensure!(!is_last || latest.id == new.id, "it is replayed: its number is {offered}, after {latest_seen}");
+            return Ok(());
+        }
+        new.signer = trust.verify(signed)?;
+        new.learn(orders.rollouts.get(&new.id));
+        fetch(&new).context("its patch cannot be had")?;
+        self.deployments.push(new);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fleet::record::{Record, Release, encode};
+    use crate::fleet::rollout::{Crash, Rollout};
+    use fastrand::Rng;
+    use ssh_key::private::Ed25519Keypair;
+    use ssh_key::{HashAlg, LineEnding, PrivateKey};
+
+    fn key(seed: u8) -> PrivateKey {
+        Ed25519Keypair::from_seed(&[seed; 32]).into()
+    }
+
+    fn sign(sequence: u64, build: Option<&str>, canary: u8, key: &PrivateKey, namespace: &str) -> Signed {
+        let release = build.map(|build| Release { build_id: build.into(), canary, ..Release::default() });
+        let text = encode(&Record { name: "patch.so".into(), sequence, author: "root".into(), release });
+        let signature = key.sign(namespace, HashAlg::Sha512, text.as_bytes()).unwrap();
+        Signed { text, signature: signature.to_pem(LineEnding::LF).ok() }
+    }
+
+    fn record(sequence: u64, build: Option<&str>, canary: u8) -> Signed {
+        sign(sequence, build, canary, &key(1), "hotfix")
+    }
+
+    fn offer(ledger: &mut Ledger, records: &[Signed], rollouts: &[(&Signed, Rollout)]) -> Vec<String> {
+        let rollouts = rollouts.iter().map(|(signed, rollout)| (signed.id(), rollout.clone())).collect();
+        let orders = Orders { histories: vec![("key".into(), Ok(records.to_vec()))], rollouts };
+        let rejections = ledger.update(&orders, &Trust::Keys(vec![key(1).public_key().clone()]), |_| Ok(()));
+        rejections.into_iter().map(|rejection| rejection.reason).collect()
+    }
+
+    fn sequences(ledger: &Ledger) -> Vec<u64> {
+        ledger.deployments.iter().map(|deployment| deployment.record.sequence).collect()
+    }
+
+    #[test]
+    fn each_kind_of_bad_record_is_refused_and_changes_nothing() {
+        let mut ledger = Ledger::default();
+        assert!(offer(&mut ledger, &[record(5, Some("aa"), 100)], &[]).is_empty());
+        let good = record(6, Some("aa"), 100);
+        for (bad, reason) in [
+            (Signed { signature: None, ..good.clone() }, "not signed"),
+            (Signed { signature: Some("-----".into()), ..good.clone() }, "damaged"),
+            (Signed { text: good.text.replace("aa", "bb"), ..good.clone() }, "altered"),
+            (sign(6, None, 100, &key(2), "hotfix"), "not trusted"),
+            (sign(6, None, 100, &key(1), "git"), "altered"),
+            (record(4, None, 100), "replayed"),
+            (record(5, None, 100), "replayed"),
+        ] {
+            let reasons = offer(&mut ledger, &[bad], &[]);
+            assert!(reasons[0].contains(reason), "{reasons:?} should say {reason}");
+            assert_eq!(sequences(&ledger), [5]);
+        }
+    }
+
+    #[test]
+    fn the_last_complete_version_outlives_a_quarantine_which_is_final() {
+        let records = [record(1, Some("aa"), 100), record(2, Some("aa"), 10)];
+        let crash = Rollout::Quarantined(Crash { node: "a".into(), pid: 1, ending: "".into(), sha256: "".into() });
+        let mut ledger = Ledger::default();
+        for news in [crash.clone(), Rollout::Complete, Rollout::Counting] {
+            offer(&mut ledger, &records, &[(&records[1], news)]);
+            assert_eq!(sequences(&ledger), [1, 2]);
+            assert_eq!(ledger.deployments[1].rollout, crash);
+        }
+    }
+
+    #[test]
+    fn replays_and_deletions_in_any_order_never_take_a_ledger_back() {
+        for seed in 0..20 {
+            let rng = &mut Rng::with_seed(seed);
+            let builds: Vec<_> = (0..8).map(|_| rng.choice([None, Some("aa"), Some("bb")]).unwrap()).collect();
+            let history: Vec<_> = builds.iter().zip(0..).map(|(build, index)| record(index, *build, 100)).collect();
+            let mut ledger = Ledger::default();
+            for end in 1..=history.len() {
+                assert!(offer(&mut ledger, &history[..end], &[]).is_empty(), "seed {seed}");
+                let mut replayed = history[..end].to_vec();
+                rng.shuffle(&mut replayed);
+                offer(&mut ledger, &replayed[..rng.usize(..=end)], &[]);
+                let stands =
+                    |&index: &usize| builds[index + 1..end].iter().all(|it| it.is_some() && *it != builds[index]);
+                let expected: Vec<_> = (0..end).filter(stands).map(|index| index as u64).collect();
+                assert_eq!(sequences(&ledger), expected, "seed {seed}");
+            }
+        }
+    }
+}
