@@ -12,6 +12,8 @@ mod locate;
 pub mod plan;
 pub mod program;
 pub mod refusal;
+pub mod rewrites;
+pub mod select;
 pub mod text;
 pub mod types;
 

@@ -1,11 +1,7 @@
 //! The `hotfix` command.
 
-use clap::Parser;
+mod cli;
 
-#[derive(Parser)]
-#[command(version, about)]
-struct Arguments {}
-
-fn main() {
-    Arguments::parse();
+fn main() -> std::process::ExitCode {
+    cli::main()
 }

@@ -1,0 +1,91 @@
+use super::options::Waiting;
+use super::output::{GOOD, Output};
+use super::target::Target;
+use super::{progress, time};
+use anyhow::Result;
+use hotfix::live::{self, Detached};
+use hotfix::select;
+use hotfix::text::Plain;
+use hotfix_injector::{Pid, Process};
+use serde::Serialize;
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::time::Instant;
+
+pub const NONE_PATCHED: &str = "no process that you may trace has a patch";
+
+/// Roll back one patch, or all of them
+///
+/// The patch's file is not needed. With no target, it takes the one patched process; if there are several, it lists
+/// them and stops, unless --all is given.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  hotfix detach
+  hotfix detach --pid 1234 patch.so
+  hotfix detach --all patch.so")]
+pub struct Arguments {
+    /// The patch to roll back, as `hotfix status` names it [default: all]
+    name: Option<PathBuf>,
+    #[command(flatten)]
+    waiting: Waiting,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    pid: Pid,
+    result: &'static str,
+    #[serde(flatten)]
+    detached: &'a Detached,
+    elapsed_ns: u64,
+}
+
+pub fn run(Arguments { name, waiting, target }: Arguments, output: Output) -> Result<()> {
+    // The path that was given to attach names the patch too.
+    let name = name.as_deref().map(|path| path.file_name().unwrap_or(path.as_os_str()));
+    let pids = if target.is_given() { target.roots()? } else { patched(&target, name)? };
+    match name {
+        _ if !pids.is_empty() => target.each_of(&pids, output, |process| detach(process, name, &waiting, output)),
+        Some(name) => output.text(format_args!("{NONE_PATCHED} named {}", Plain(name.display()))),
+        None => output.text(NONE_PATCHED),
+    }
+}
+
+fn patched(target: &Target, name: Option<&OsStr>) -> Result<Vec<Pid>> {
+    let mut found = select::patched()?;
+    found.retain(|(_, patches)| name.is_none_or(|name| patches.iter().any(|it| it.name == name.to_string_lossy())));
+    target.choose(&found.into_iter().map(|(process, _)| process).collect::<Vec<_>>(), "are patched")
+}
+
+fn detach(process: &Process, name: Option<&OsStr>, waiting: &Waiting, output: Output) -> Result<()> {
+    let (pid, began) = (process.pid(), Instant::now());
+    let detached = progress::during(format_args!("detaching from process {pid}"), || {
+        live::detach(process, name, waiting.timeout, waiting.allow_active)
+    })?;
+    let elapsed = began.elapsed();
+    let (result, text) = match detached.patches.is_empty() {
+        true => ("already-detached", nothing_to_do(process, name)?),
+        false => {
+            let patches = Plain(detached.patches.join(", "));
+            let times = time::of_change(elapsed, detached.longest_pause);
+            let functions = super::verdict::names("restores", &detached.functions);
+            ("detached", format!("{GOOD}detached{GOOD:#} {patches} from process {pid} {times}{functions}"))
+        }
+    };
+    output.result(Report { pid, result, detached: &detached, elapsed_ns: elapsed.as_nanos() as u64 }, text)
+}
+
+/// Names the patches that stay, so that a mistyped name does not pass for a rollback.
+fn nothing_to_do(process: &Process, name: Option<&OsStr>) -> Result<String> {
+    let pid = process.pid();
+    let others: Vec<_> = live::status(process)?.into_iter().map(|patch| patch.name).collect();
+    Ok(match name {
+        Some(name) if !others.is_empty() => {
+            let (name, others) = (Plain(name.display()), Plain(others.join(", ")));
+            format!("process {pid} has no patch named {name}; it still has {others}")
+        }
+        _ => format!("process {pid} has no patches"),
+    })
+}
