@@ -7,6 +7,7 @@ mod check;
 mod detach;
 mod dev;
 mod failure;
+mod generate;
 mod list;
 mod options;
 mod output;
@@ -74,6 +75,7 @@ commands! {
     Check(check),
     Build(build),
     Dev(dev),
+    Generate(generate),
 }
 
 pub fn main() -> ExitCode {
