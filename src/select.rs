@@ -54,7 +54,8 @@ pub fn survey(pids: &[Pid]) -> Vec<Surveyed> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let shares = pids.chunks(pids.len().div_ceil(cores).max(LEAST_PER_THREAD));
     std::thread::scope(|scope| {
-        let threads: Vec<_> = shares.map(|share| scope.spawn(move || Vec::from_iter(share.iter().filter_map(look)))).collect();
+        let threads: Vec<_> =
+            shares.map(|share| scope.spawn(move || Vec::from_iter(share.iter().filter_map(look)))).collect();
         threads.into_iter().flat_map(|thread| thread.join().expect("a survey does not panic")).collect()
     })
 }

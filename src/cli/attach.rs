@@ -58,7 +58,9 @@ pub fn attach(patch: &Patch, process: &Process, options: &AttachOptions, output:
         Outcome::Attached => format!("{GOOD}attached{GOOD:#} {name} to {place} {times}{details}"),
         Outcome::Updated => format!("{GOOD}updated{GOOD:#} {name} on {place} {times}{details}"),
         Outcome::AlreadyAttached => format!("{name} is already attached to {place}; nothing changed"),
-        Outcome::DryRun => format!("{GOOD}dry run:{GOOD:#} {name} can be attached to {place}; nothing changed{details}"),
+        Outcome::DryRun => {
+            format!("{GOOD}dry run:{GOOD:#} {name} can be attached to {place}; nothing changed{details}")
+        }
     };
     let mut json = verdict::json(&verdict, attached.outcome);
     json["pid"] = pid.into();

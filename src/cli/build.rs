@@ -46,7 +46,8 @@ pub fn run(Arguments { old, new, path, bundle, unpack, export, rules }: Argument
         bail!(Usage(format!("{shown} is one of the inputs, and would be lost; give -o another file")));
     }
     let options = BuildOptions { bundle, unpack, export };
-    let (verdict, bytes) = progress::during("building the patch", || hotfix::build(&old, &new, &rules.into(), &options))?;
+    let (verdict, bytes) =
+        progress::during("building the patch", || hotfix::build(&old, &new, &rules.into(), &options))?;
     write_whole(&path, &bytes).with_context(|| format!("cannot write {}", path.display()))?;
 
     let (size, module, details) = (bytes.len(), Plain(&verdict.module), verdict::details(&verdict));

@@ -12,10 +12,13 @@ use std::path::{Path, PathBuf};
 /// It exits 0 if the patch is accepted, and 3 if it is refused. Given only a patch that `hotfix build` made, it
 /// describes that patch.
 #[derive(clap::Args)]
-#[command(allow_missing_positional = true, after_help = "\
+#[command(
+    allow_missing_positional = true,
+    after_help = "\
 Examples:
   hotfix check release/shop build/shop
-  hotfix check patch.so")]
+  hotfix check patch.so"
+)]
 pub struct Arguments {
     /// The executable or library as it runs
     old: Option<PathBuf>,

@@ -32,7 +32,9 @@ enum What {
 
 pub fn run(Arguments { what, folder }: Arguments, _: Output) -> Result<()> {
     match (what, folder) {
-        (What::Man, Some(folder)) => man_pages(&folder).with_context(|| format!("cannot write to {}", folder.display())),
+        (What::Man, Some(folder)) => {
+            man_pages(&folder).with_context(|| format!("cannot write to {}", folder.display()))
+        }
         (What::Man, None) | (_, Some(_)) => bail!(Usage("only man pages go to a folder".into())),
         (What::Bash, None) => completions(Shell::Bash),
         (What::Zsh, None) => completions(Shell::Zsh),
@@ -57,7 +59,8 @@ fn completions(shell: Shell) -> Result<()> {
 /// Every command's help as one page of Markdown.
 fn reference() -> String {
     let mut hotfix = super::described();
-    let mut page = String::from("# Commands\n\n`hotfix generate reference` writes this page from each command's help.\n");
+    let mut page =
+        String::from("# Commands\n\n`hotfix generate reference` writes this page from each command's help.\n");
     page += &format!("\n```text\n{}```\n", hotfix.render_help());
     for command in hotfix.get_subcommands_mut().filter(|command| command.get_name() != "help") {
         let about = command.get_long_about().or(command.get_about()).map(ToString::to_string).unwrap_or_default();

@@ -47,7 +47,8 @@ pub fn run(arguments: Arguments, output: Output) -> Result<()> {
     let mut users = HashMap::new();
     let rows = select::survey(&pids).into_iter().map(|surveyed| Row::new(surveyed, &mut users));
     let own = std::process::id() as Pid;
-    let mut rows: Vec<_> = rows.filter(|row| row.pid != own && !(arguments.patched && row.patches.is_empty())).collect();
+    let mut rows: Vec<_> =
+        rows.filter(|row| row.pid != own && !(arguments.patched && row.patches.is_empty())).collect();
     rows.sort_by_key(|row| row.pid);
     if output.json {
         return output.json_lines(&rows);
@@ -63,7 +64,8 @@ pub fn run(arguments: Arguments, output: Output) -> Result<()> {
 
 impl Row {
     fn new(Surveyed { process, patches }: Surveyed, users: &mut HashMap<u32, String>) -> Self {
-        let user_name = |&uid: &u32| User::from_uid(uid.into()).ok().flatten().map_or(uid.to_string(), |user| user.name);
+        let user_name =
+            |&uid: &u32| User::from_uid(uid.into()).ok().flatten().map_or(uid.to_string(), |user| user.name);
         let error = patches.as_ref().err();
         Self {
             pid: process.pid,

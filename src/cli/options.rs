@@ -98,7 +98,8 @@ mod tests {
 
     #[test]
     fn splits_only_between_names() {
-        let wanted = ["f", "g(int, long)", "Map<K, V>::get", "A::operator<<", "B::operator,", "h<fn() -> u8, u8>", "修"];
+        let wanted =
+            ["f", "g(int, long)", "Map<K, V>::get", "A::operator<<", "B::operator,", "h<fn() -> u8, u8>", "修"];
         assert_eq!(names(&wanted.join(", ")).unwrap(), wanted);
         assert!(names(" , ").is_err());
     }

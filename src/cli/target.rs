@@ -58,7 +58,9 @@ impl Target {
             found.iter().for_each(|process| table.row([&process.pid, &process.command.display()]));
             let table = anstream::adapter::strip_str(&table.to_string()).to_string().replace('\n', "\n    ");
             let several = count(found.len(), "process");
-            bail!(Usage(format!("{several} {fit}\n\n    {table}\n\n  Choose one with --pid, or take them all with --all.")));
+            bail!(Usage(format!(
+                "{several} {fit}\n\n    {table}\n\n  Choose one with --pid, or take them all with --all."
+            )));
         }
         Ok(found.iter().map(|process| process.pid).collect())
     }
