@@ -43,7 +43,7 @@ pub fn report(output: Output, pid: Option<i32>, error: &anyhow::Error) -> Option
     json["exit"] = (exit as u8).into();
     output.note(highlight(exit, &text));
     if output.json {
-        json["message"] = text.into();
+        json["message"] = text.strip_prefix("error: ").unwrap_or(&text).into();
         // The exit status still tells, if this cannot be written.
         _ = output.json_lines([json]);
     }
