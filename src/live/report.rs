@@ -63,8 +63,6 @@ pub struct PatchStatus {
     /// The functions that it owns and that a later patch has taken.
     pub overridden: Vec<String>,
     pub state: PatchState,
-    /// Whether a deployment attached it, rather than a person.
-    pub deployed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
