@@ -14,6 +14,7 @@ edition = "2021"
 
 [dependencies]
 wasmtime = "=48.0.12"
+wasmtime-wasi = "=48.0.12"
 
 [workspace]
 """

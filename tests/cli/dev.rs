@@ -21,7 +21,9 @@ fn each_version_takes_effect_and_a_refusal_leaves_the_last_good_one() {
     let dev = hotfix("dev --json").on(&target).arg(&path).spawn();
 
     // Version 0 is the original source.
-    for (fix, result, answer) in [(1, "attached", "21"), (3, "refused", "21"), (2, "updated", "22"), (0, "updated", "11")] {
+    for (fix, result, answer) in
+        [(1, "attached", "21"), (3, "refused", "21"), (2, "updated", "22"), (0, "updated", "11")]
+    {
         let patch = fixture.patch(fix);
         if fix < 3 {
             _ = fs::remove_dir_all(&folder);

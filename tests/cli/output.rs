@@ -42,7 +42,8 @@ fn a_closed_pipe_is_quiet_and_cuts_no_work_short() {
     let fixture = digits();
     let mut targets = [fixture.start(), fixture.start()];
     let attach = hotfix("attach").on(&targets[0]).on(&targets[1]).arg(fixture.patch(1));
-    for mut command in [attach, hotfix("list"), hotfix("list --json"), hotfix("generate bash"), hotfix("--help")] {
+    let list = |words| hotfix(words).arg(fixture.old());
+    for mut command in [attach, list("list"), list("list --json"), hotfix("generate bash"), hotfix("--help")] {
         let (_, closed) = std::io::pipe().unwrap();
         assert_eq!(Outcome::of(command.0.stdout(closed)).ok().stderr, "");
     }
@@ -51,5 +52,5 @@ fn a_closed_pipe_is_quiet_and_cuts_no_work_short() {
 
 #[test]
 fn a_full_disk_is_an_error() {
-    Outcome::of(hotfix("list").0.stdout(File::create("/dev/full").unwrap())).exits(1).says("No space left");
+    Outcome::of(hotfix("generate header").0.stdout(File::create("/dev/full").unwrap())).exits(1).says("No space left");
 }

@@ -23,7 +23,8 @@ fn json_has_one_object_for_each_result_and_each_failure() {
     let fixture = digits();
     let target = fixture.start();
     let run = |words: &str, patch: Option<u32>, code| {
-        let outcome = hotfix(words).arg("--json").on(&target).args(patch.map(|fix| fixture.patch(fix))).run().exits(code);
+        let outcome =
+            hotfix(words).arg("--json").on(&target).args(patch.map(|fix| fixture.patch(fix))).run().exits(code);
         assert_eq!(outcome.stderr, "");
         let [line] = &outcome.json()[..] else { panic!("{outcome:?}") };
         assert_eq!(line["pid"], target.pid());
@@ -79,7 +80,14 @@ fn check_judges_files_alone() {
 fn a_built_patch_is_described_and_attaches_to_a_stripped_copy() {
     let fixture = digits();
     let built = fixture.folder().join("fix.so");
-    hotfix("build").arg(fixture.old()).arg(fixture.build(1, Form::Rebuild)).arg("-o").arg(&built).run().ok().says("tens");
+    hotfix("build")
+        .arg(fixture.old())
+        .arg(fixture.build(1, Form::Rebuild))
+        .arg("-o")
+        .arg(&built)
+        .run()
+        .ok()
+        .says("tens");
     let described = hotfix("check --json").arg(&built).run().ok().json().remove(0);
     assert!(sh(fixture.home(), "readelf -n target").contains(described["build_id"].as_str().unwrap()));
 

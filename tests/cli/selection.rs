@@ -73,7 +73,8 @@ fn a_tree_goes_parent_first() {
 #[test]
 fn command_lines_and_paths_may_hold_any_bytes() {
     let (fixture, marker) = (digits(), marker());
-    let mut target = start_as(&fixture, OsStr::from_bytes(&[b"\xff\x1b[2J\n", marker.as_bytes(), "商店".as_bytes()].concat()));
+    let mut target =
+        start_as(&fixture, OsStr::from_bytes(&[b"\xff\x1b[2J\n", marker.as_bytes(), "商店".as_bytes()].concat()));
     let patch = fixture.folder().join(OsStr::from_bytes(&["修复\x1b[31m".as_bytes(), b"\xfe.so"].concat()));
     std::fs::copy(fixture.patch(1), &patch).unwrap();
     let pattern = format!("{marker}商.");
