@@ -84,7 +84,9 @@ class Bench:
         peak = self.folder / "peak"
         if not peak.exists():
             self.shell("cc -O2 peak.c -o peak", "peak.c")
-        said = subprocess.run([peak, self.binary, *map(str, words)], cwd=self.folder, check=True, stdout=subprocess.PIPE)
+        said = subprocess.run(
+            [peak, self.binary, *map(str, words)], cwd=self.folder, check=True, stdout=subprocess.PIPE
+        )
         nanoseconds, kibibytes = map(int, said.stdout.split())
         return {"ms": nanoseconds / 1e6, "peak MiB": kibibytes / 1024}
 

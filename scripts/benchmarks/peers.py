@@ -80,7 +80,9 @@ def run(bench: Bench) -> None:
     for workers in 0, 16, 256, 1024:
         trials = [{name: trial(bench, workers, tool) for name, tool in tools.items()} for _ in range(bench.trials)]
         good = {name: [row for one in trials if (row := one[name])] for name in tools}
-        rows = {name: {"failed": len(trials) - len(rows)} | (median(rows) if rows else {}) for name, rows in good.items()}
+        rows = {
+            name: {"failed": len(trials) - len(rows)} | (median(rows) if rows else {}) for name, rows in good.items()
+        }
         for peer, key in ("floor", "ms"), ("frida", "stall us"):
             if good["hotfix"] and good.get(peer):
                 rows["hotfix"][f"x {peer}'s {key}"] = rows["hotfix"][key] / rows[peer][key]
