@@ -1,8 +1,10 @@
 //! The failures that callers tell apart. They travel inside `anyhow::Error`.
 
-use crate::{Pid, Tid};
+use crate::{Address, Pid, Tid};
+use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 use std::fmt;
+use std::time::Duration;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Error {
@@ -38,6 +40,21 @@ pub enum Error {
         reason: String,
         advice: String,
     },
+    /// A called function did not return. Its thread has been given back.
+    Call(CallFailure),
+}
+
+/// Why a function that a borrowed thread called was cut short.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum CallFailure {
+    Fault {
+        signal: i32,
+        pc: Address,
+    },
+    Aborted,
+    /// It tried to end the process or the thread, or to run another program.
+    Exited,
+    TimedOut(Duration),
 }
 
 /// Why the kernel does not let us trace a process.
@@ -51,6 +68,10 @@ pub enum Denial {
 }
 
 impl Error {
+    pub(crate) fn unsafe_to_enter(reason: impl Into<String>, advice: &str) -> anyhow::Error {
+        Self::Unsafe { reason: reason.into(), advice: advice.into() }.into()
+    }
+
     /// Whether the process is no longer there to be patched.
     pub fn is_gone(&self) -> bool {
         matches!(self, Self::NoSuchProcess(_) | Self::Zombie(_) | Self::Exited(_))
@@ -72,6 +93,7 @@ impl Error {
             Self::Architecture { .. } => "not x86-64",
             Self::Locked(_) | Self::Stuck(_) => "busy",
             Self::Unsafe { .. } => "unsafe to enter",
+            Self::Call(_) => "call failed",
         }
     }
 }
@@ -100,9 +122,11 @@ impl fmt::Display for Error {
             }
             Self::Stuck(tid) => write!(
                 f,
-                "thread {tid} does not stop: it is frozen or in uninterruptible sleep; try again when it has woken"
+                "thread {tid} cannot be stopped: it is frozen, in uninterruptible sleep, or partway through a transfer \
+                 that a stop would cut short; try again when it has moved on"
             ),
             Self::Unsafe { reason, advice } => write!(f, "{reason}; {advice}"),
+            Self::Call(failure) => write!(f, "a function called in the target {failure}"),
         }
     }
 }
@@ -129,6 +153,19 @@ impl fmt::Display for Denial {
                 "it has a group or capabilities that you lack, or a security policy forbids it; \
                  run hotfix with sudo, and in a container add CAP_SYS_PTRACE",
             ),
+        }
+    }
+}
+
+impl fmt::Display for CallFailure {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Fault { signal, pc } => {
+                write!(f, "faulted ({} at {pc})", Signal::try_from(*signal).map_or("a signal", Signal::as_str))
+            }
+            Self::Aborted => f.write_str("aborted"),
+            Self::Exited => f.write_str("tried to exit"),
+            Self::TimedOut(limit) => write!(f, "overran the timeout of {limit:?}"),
         }
     }
 }

@@ -1,11 +1,12 @@
 //! A process that we may trace: its memory, mappings and threads. Nothing here stops it.
 
 use crate::status::{Status, live_thread, read_proc, tasks};
-use crate::{Address, Error, Mapping, Module, PAGE, Pid, Tid, access, module};
+use crate::{Address, Error, Mapping, Module, PAGE, Pid, Tid, access, module, ptrace};
 use anyhow::{Context, Result, anyhow};
+use std::collections::HashSet;
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -117,9 +118,26 @@ impl Process {
         Ok(pairs.find(|pair| pair[0] == key.to_le_bytes()).map(|pair| u64::from_le_bytes(pair[1])))
     }
 
+    /// How many threads it has, counting a main thread that has exited. Much quicker than a listing.
+    pub(crate) fn thread_count(&self) -> Option<usize> {
+        let folder = std::fs::metadata(format!("/proc/{}/task", self.pid)).ok()?;
+        (folder.nlink() as usize).checked_sub(2)
+    }
+
     /// The threads that have not exited, oldest first.
     pub fn threads(&self) -> Result<Vec<Tid>> {
-        let mut tids = tasks(self.pid).map_err(|error| self.explain(error.into()))?;
+        let (mut tids, mut seen) = (Vec::new(), HashSet::new());
+        // A listing skips threads when others exit meanwhile. It is whole if the count agrees; where
+        // threads come and go too fast for that, none is skipped every time.
+        for _ in 0..8 {
+            let listed = tasks(self.pid).map_err(|error| self.explain(error.into()))?;
+            tids.extend(listed.into_iter().filter(|&tid| seen.insert(tid)));
+            let count = self.thread_count();
+            tids.retain(|&tid| ptrace::is_thread_of(self.pid, tid));
+            if count.is_some_and(|count| tids.len() >= count) {
+                break;
+            }
+        }
         if Status::of(self.pid).is_ok_and(|status| status.has_exited()) {
             tids.retain(|&tid| tid != self.pid);
         }

@@ -1,0 +1,287 @@
+//! Running a script on a stopped thread, and giving the thread back exactly as it was.
+
+use crate::ptrace::{Event, Tracee};
+use crate::seccomp::{self, Planned};
+use crate::stub::{self, Frame, Saved, Stub, header};
+use crate::tracer::Deadline;
+use crate::{Address, CallFailure, Error, Mapping, Results, Script, Stopped, Tracer, fail_point, restart, snapshot};
+use anyhow::{Result, bail};
+use libc::user_regs_struct;
+use std::time::Duration;
+
+/// Leaf functions keep data this far below the stack pointer.
+const RED_ZONE: u64 = 128;
+/// The stack that [`Script::call`] may use.
+const CALL_ROOM: u64 = 2048;
+/// How much of an idle stack's far end a frame may use.
+const SPARE_ROOM: u64 = 32 << 10;
+/// Only a frozen or starved thread takes this long over a script that calls no library.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// How often an overdue call is given a little longer to leave code that takes locks.
+const REPRIEVES: u32 = 200;
+const USER_CODE_SEGMENT: u64 = 0x33;
+
+/// If one of these is blocked when the thread causes it, the kernel resets the target's handler.
+const FAULTS: [i32; 6] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS];
+
+impl Tracer {
+    /// Does the slow part of a first borrow, so that no thread is held meanwhile.
+    pub fn prepare_to_borrow(&self) -> Result<()> {
+        self.stub().map(drop)
+    }
+
+    fn stub(&self) -> Result<&Stub> {
+        if let Some(stub) = self.stub.get() {
+            return Ok(stub);
+        }
+        let stub = Stub::install(self.process(), &self.known_mappings()?)?;
+        fail_point("stub-written");
+        Ok(self.stub.get_or_init(|| stub))
+    }
+}
+
+impl Stopped<'_> {
+    /// Runs `script` on this thread, which is then stopped as before.
+    pub fn run(&mut self, script: &Script) -> Result<Results> {
+        let process = self.tracer.process();
+        self.borrow(script).and_then(|borrowed| borrowed.finish()).map_err(|error| process.explain(error))
+    }
+
+    fn borrow<'b>(&'b mut self, script: &'b Script) -> Result<Borrowed<'b>> {
+        let (tracer, tracee) = (self.tracer, self.tracee);
+        let stub = tracer.stub()?;
+        // A thread that is in the stub belongs to a helper that died, and will soon have restored itself.
+        if self.registers.cs != USER_CODE_SEGMENT || stub.code.contains(&self.pc()) {
+            return Err(Error::unsafe_to_enter("its threads are not in ordinary 64-bit code", "try again"));
+        }
+        let calls: Vec<_> = script.syscalls().chain([stub::WAIT, stub::UNBLOCK].map(Planned::any)).collect();
+        seccomp::clear(tracee, &calls, script.library.is_some())?;
+        self.abort_restartable_sequence()?;
+        let saved = Saved {
+            registers: *self.registers,
+            signal_mask: tracee.signal_mask()?,
+            extended_state: if script.has_calls() { tracee.extended_state()? } else { Vec::new() },
+        };
+        let frame = match self.place_frame(&tracer.known_mappings()?, script, &saved) {
+            Some(frame) => frame,
+            None => self.place_frame(&tracer.mappings()?, script, &saved).ok_or_else(|| {
+                Error::unsafe_to_enter(
+                    "no thread has room left on its stack",
+                    "try again when it is less deep in calls",
+                )
+            })?,
+        };
+        tracer.process().write(frame.start, &frame.encode(&saved))?;
+        fail_point("frame-written");
+        let registers = &mut *self.registers;
+        Ok(Borrowed { tracer, tracee, stub, script, frame, saved, registers, failure: None, restart_lost: false })
+    }
+
+    /// The kernel aborts a critical section only if it finds the pc inside, and we are about to move that.
+    fn abort_restartable_sequence(&mut self) -> Result<()> {
+        let process = self.tracer.process();
+        let section = self.tracee.rseq_area().and_then(|area| process.read_address(area + 8).ok());
+        let Some(section) = section.filter(|section| !section.is_null()) else { return Ok(()) };
+        let (start, len) = (process.read_address(section + 8)?, process.read_u64(section + 16)?);
+        if self.pc() - start < len { self.set_pc(process.read_address(section + 24)?) } else { Ok(()) }
+    }
+
+    /// Frames go on the thread's own stack. Alternate and coroutine stacks are often carved from the
+    /// heap, so that nothing tells where they end.
+    fn place_frame<'s>(&self, mappings: &[Mapping], script: &'s Script, saved: &Saved) -> Option<Frame<'s>> {
+        let process = self.tracer.process();
+        let (is_main, tls) = (self.tid() == process.pid(), self.thread_pointer());
+        let (stack, top) = match snapshot::own_stack(mappings, is_main, self.sp(), tls) {
+            Some(own) => (own, self.sp() - RED_ZONE),
+            None => {
+                Mapping::holding(mappings, self.sp())?;
+                let idle = if is_main { snapshot::main_stack(mappings) } else { snapshot::guarded(mappings, tls) }?;
+                // The far end is free if the thread has never come near it.
+                let approach = process.read_vec(idle.start + SPARE_ROOM, SPARE_ROOM as usize).ok()?;
+                let untouched = idle.end - idle.start > 2 * SPARE_ROOM && approach.iter().all(|&byte| byte == 0);
+                untouched.then(|| (idle.clone(), idle.start + SPARE_ROOM))?
+            }
+        };
+        let frame = Frame::below(top, script, saved);
+        let lowest = frame.start - if script.has_calls() { CALL_ROOM } else { 0 };
+        // Reading below the main stack makes it grow, and reading a guard region fails.
+        let fits = lowest >= stack.start || (is_main && Mapping::holding(mappings, lowest).is_none());
+        (fits && process.read_u64(lowest).is_ok()).then_some(frame)
+    }
+}
+
+/// A thread whose frame is written. From its first change on, the stub can restore it unaided.
+struct Borrowed<'b> {
+    tracer: &'b Tracer,
+    tracee: Tracee,
+    stub: &'b Stub,
+    script: &'b Script,
+    frame: Frame<'b>,
+    saved: Saved,
+    /// The [`Stopped`]'s record of the registers.
+    registers: &'b mut user_regs_struct,
+    failure: Option<CallFailure>,
+    /// Whether a library call has overwritten the kernel's note of how to resume the thread's sleep.
+    restart_lost: bool,
+}
+
+impl Borrowed<'_> {
+    fn finish(mut self) -> Result<Results> {
+        self.start()?;
+        let outcome = self.supervise();
+        if self.script.library.is_some() {
+            let _ = self.tracee.set_breakpoints(&[]);
+        }
+        let completed = outcome?;
+        fail_point("script-ran");
+        let results = self.frame.read_results(self.tracer.process());
+        self.restore()?;
+        match self.failure {
+            Some(failure) => bail!(Error::Call(failure)),
+            None if completed => results,
+            None => bail!(Error::Stuck(self.tracee.0)),
+        }
+    }
+
+    fn start(&mut self) -> Result<()> {
+        self.jump(self.stub.code.start, 0)?;
+        fail_point("registers-set");
+        let faults = FAULTS.iter().filter(|_| self.script.has_calls());
+        self.tracee.set_signal_mask(faults.fold(!0, |mask, signal| mask & !(1 << (signal - 1))))?;
+        fail_point("signals-blocked");
+        if let Some(library) = &self.script.library {
+            // `exit` runs destructors long before its system call. Where there are no debug
+            // registers, catching that call still keeps the process.
+            let _ = self.tracee.set_breakpoints(&library.exits);
+        }
+        self.resume(0);
+        fail_point("script-started");
+        Ok(())
+    }
+
+    fn jump(&self, to: Address, rax: u64) -> Result<()> {
+        // The trap, direction, nested-task and alignment-check flags.
+        const ODD_FLAGS: u64 = 1 << 8 | 1 << 10 | 1 << 14 | 1 << 18;
+        let (frame, original) = (self.frame.start.0, self.saved.registers);
+        let eflags = original.eflags & !ODD_FLAGS;
+        // With no call number in `orig_rax`, the kernel neither makes nor restarts one.
+        let registers = user_regs_struct { rip: to.0, rsp: frame, rbp: frame, rax, orig_rax: !0, eflags, ..original };
+        Ok(self.tracee.set_registers(registers)?)
+    }
+
+    /// Only library code is watched call by call: each stop may cost the thread its turn on a processor.
+    fn resume(&self, signal: i32) {
+        self.tracee.resume(signal, self.script.library.is_some() && self.is_running());
+    }
+
+    fn is_running(&self) -> bool {
+        self.tracer.process().read_u64(self.frame.start + header::STATE).is_ok_and(|state| state == stub::RUNNING)
+    }
+
+    /// Follows the thread until it is stopped where it can be restored. False if it never started.
+    fn supervise(&mut self) -> Result<bool> {
+        let timeout = self.script.library.as_ref().map_or(PATIENCE, |library| library.timeout);
+        let (mut deadline, mut reprieves) = (Deadline::after(timeout), REPRIEVES);
+        loop {
+            let (event, overdue) = (self.next_event(deadline)?, deadline.has_passed());
+            if event == Event::Gone {
+                bail!(Error::Exited(self.tracer.process().pid()));
+            }
+            let now = self.tracee.registers()?;
+            let pc = Address(now.rip);
+            let mut signal = if let Event::Signal(signal) = event { signal } else { 0 };
+            match event {
+                Event::Stop if self.stub.waiting.contains(&pc) => return Ok(true),
+                Event::Stop if !self.is_running() => {
+                    *self.registers = now;
+                    bail!("thread {} went on by itself, because hotfix was held up; try again", self.tracee.0);
+                }
+                Event::Stop if overdue && pc == self.stub.code.start => return Ok(false),
+                Event::Stop if overdue && reprieves > 0 && !self.may_cut_short(&now) => {
+                    reprieves -= 1;
+                    deadline = Deadline::after(Duration::from_micros(200));
+                }
+                _ if self.is_running() => {
+                    if let Some(failure) = self.judge(event, &now, overdue.then_some(timeout))? {
+                        self.cancel_call(failure)?;
+                        (signal, deadline) = (0, Deadline::after(PATIENCE));
+                    }
+                }
+                _ => self.tracee.interrupt(),
+            }
+            self.resume(signal);
+        }
+    }
+
+    /// Waits for the thread to stop, and makes it when it has finished or is overdue.
+    fn next_event(&self, deadline: Deadline) -> Result<Event> {
+        let news = || self.tracee.poll().map(Some).or_else(|| (!self.is_running()).then_some(None));
+        if let Some(event) = self.tracer.wait_until(deadline, news).flatten().filter(|_| !deadline.has_passed()) {
+            return Ok(event);
+        }
+        self.tracee.interrupt();
+        let event = self.tracer.wait_until(Deadline::after(PATIENCE), || self.tracee.poll());
+        Ok(event.ok_or(Error::Stuck(self.tracee.0))?)
+    }
+
+    fn is_in_call(&self, now: &user_regs_struct) -> bool {
+        let step = self.tracer.process().read_address(self.frame.start + header::STEP);
+        !self.stub.code.contains(&Address(now.rip)) && step.is_ok_and(|step| self.frame.is_call(step))
+    }
+
+    fn may_cut_short(&self, now: &user_regs_struct) -> bool {
+        let mut delicate = self.script.library.iter().flat_map(|library| &library.delicate);
+        let waits = restart::interrupted_call(now).is_some() || restart::failed_by_stop(now);
+        self.is_in_call(now) && (waits || !delicate.any(|code| code.contains(&Address(now.rip))))
+    }
+
+    /// Whether what has stopped the thread means that the call in progress has failed.
+    fn judge(
+        &mut self,
+        event: Event,
+        now: &user_regs_struct,
+        overrun: Option<Duration>,
+    ) -> Result<Option<CallFailure>> {
+        use libc::{SYS_clock_nanosleep, SYS_execve, SYS_execveat, SYS_exit, SYS_exit_group, SYS_nanosleep};
+        let pc = Address(now.rip);
+        let is_exit = self.script.library.as_ref().is_some_and(|library| library.exits.contains(&pc));
+        let call = now.orig_rax as i64;
+        self.restart_lost |=
+            matches!(call, SYS_nanosleep | SYS_clock_nanosleep) || now.rax as i64 == restart::ERESTART_RESTARTBLOCK;
+        Ok(match event {
+            Event::Signal(libc::SIGTRAP) if is_exit => Some(CallFailure::Exited),
+            Event::Signal(libc::SIGABRT) => Some(CallFailure::Aborted),
+            // A code that is not positive means that some process sent it.
+            Event::Signal(signal) if FAULTS.contains(&signal) && self.tracee.signal_info()?.si_code > 0 => {
+                Some(CallFailure::Fault { signal, pc })
+            }
+            Event::Syscall if matches!(call, SYS_exit | SYS_exit_group | SYS_execve | SYS_execveat) => {
+                Some(CallFailure::Exited)
+            }
+            Event::Stop if self.is_in_call(now) => overrun.map(CallFailure::TimedOut),
+            _ => None,
+        })
+    }
+
+    /// Makes the call return at once. The script's later system calls still run, to clean up.
+    fn cancel_call(&mut self, failure: CallFailure) -> Result<()> {
+        self.failure.get_or_insert(failure);
+        self.tracer.process().write(self.frame.start + header::CANCELLED, &[1])?;
+        self.jump(self.stub.returned, -i64::from(libc::ECANCELED) as u64)
+    }
+
+    /// The registers come last: until then, the stub can do it all again.
+    fn restore(&mut self) -> Result<()> {
+        if !self.saved.extended_state.is_empty() {
+            self.tracee.set_extended_state(&mut self.saved.extended_state)?;
+        }
+        self.tracee.set_signal_mask(self.saved.signal_mask)?;
+        fail_point("signals-unblocked");
+        if self.restart_lost {
+            *self.registers = restart::afresh(self.tracer.process(), *self.registers).unwrap_or(*self.registers);
+        }
+        self.tracee.set_registers(*self.registers)?;
+        fail_point("registers-restored");
+        Ok(())
+    }
+}

@@ -1,0 +1,88 @@
+/* A process to be borrowed. Its threads check that nothing about them changes.
+ * It prints the addresses of its functions, then answers each line with its count of faults. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/prctl.h>
+#include <time.h>
+#include <unistd.h>
+
+static _Atomic long faults;
+
+long add(long a, long b)
+{
+    __asm__ volatile("pcmpeqd %%xmm7, %%xmm7" ::: "xmm7");
+    return a + b;
+}
+
+long misbehave(long how)
+{
+    errno = EDOM;
+    switch (how) {
+    case 1: return *(volatile long *)8;
+    case 2: abort();
+    case 3: exit(1);
+    case 4: _exit(1);
+    case 5: for (;;) {}
+    case 6: sleep(600);
+    }
+    return usleep(1);
+}
+
+static void on_exit_(void) { faults++; }
+
+static void *compute(void *unused)
+{
+    for (;;) {
+        long seen;
+        errno = 77;
+        __asm__ volatile("movq %1, %%xmm7; movq %1, -128(%%rsp); mov $100000, %%ecx; std; 1: dec %%ecx; jnz 1b;"
+                         "pushf; pop %%rcx; cld; movq %%xmm7, %0; add -128(%%rsp), %0; and $0x400, %%ecx; add %%rcx, %0"
+                         : "=&r"(seen) : "r"(21L) : "xmm7", "rcx", "memory");
+        faults += seen != 42 + 0x400 || errno != 77;
+    }
+    return unused;
+}
+
+static void *wait_for_events(void *unused)
+{
+    epoll_wait(epoll_create1(0), &(struct epoll_event){0}, 1, -1);
+    faults++;
+    return unused;
+}
+
+static void *nap(void *unused)
+{
+    struct timespec time = {600, 0};
+    nanosleep(&time, &time);
+    faults++;
+    return unused;
+}
+
+static void park(int signal) { faults += pause() + signal; }
+
+static void *handle_on_other_stack(void *unused)
+{
+    sigaltstack(&(stack_t){malloc(65536), 0, 65536}, NULL);
+    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = park, .sa_flags = SA_ONSTACK}, NULL);
+    raise(SIGUSR1);
+    return unused;
+}
+
+int main(void)
+{
+    void *(*threads[])(void *) = {compute, wait_for_events, nap, handle_on_other_stack};
+    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
+    atexit(on_exit_);
+    for (int i = 0; i < 4; i++)
+        pthread_create(&(pthread_t){0}, NULL, threads[i], NULL);
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    printf("%lu %lu %lu %lu\n", (long)add, (long)misbehave, (long)__errno_location, (long)exit);
+    for (char line[8]; fgets(line, sizeof line, stdin);)
+        printf("%ld\n", (long)faults);
+}
