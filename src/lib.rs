@@ -1,5 +1,8 @@
 //! Fix a running Linux x86-64 process without a restart.
 
+// A DWARF entry hashes by its place, which the lazy tables that it points to never change.
+#![allow(clippy::mutable_key_type)]
+
 pub mod address;
 pub mod analysis;
 mod api;

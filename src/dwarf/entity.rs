@@ -113,10 +113,15 @@ impl<'a> Node<'a> {
         self.enclosing()?.into_iter().map(|scope| Ok(scope.source_name()?.unwrap_or(UNNAMED))).collect()
     }
 
-    /// The source file that was compiled. dwz's partial units and type units have none.
+    /// The unit of the source file: the origin's, unless that is one of dwz's nameless partial units.
+    pub fn source_unit(self) -> Result<UnitId> {
+        let source = self.origin()?.unit;
+        Ok(if source.file()?.is_empty() { self.unit.id } else { source.id })
+    }
+
+    /// The source file that was compiled.
     pub fn unit_file(self) -> Result<&'a str> {
-        let source = self.origin()?.unit.file()?;
-        if source.is_empty() { self.unit.file() } else { Ok(source) }
+        self.unit.info.open(self.source_unit()?)?.file()
     }
 
     pub fn entity(self) -> Result<Entity> {

@@ -92,12 +92,24 @@ fn hash(name: &str) -> u64 {
     FxBuildHasher.hash_one(name)
 }
 
-/// The name and the linkage name.
+/// The name and the linkage name. Nameless enums share one name, by which they can be listed.
 pub(super) fn names_of(node: Node<'_>) -> Result<[Option<&str>; 2]> {
     let mut lineage = node.lineage()?;
     // A type that lives in a type unit leaves a stub, which gcc does not name.
     lineage.extend(node.follow(dw::DW_AT_signature)?);
-    Ok([lineage.iter().find_map(|node| node.name()), lineage.iter().find_map(|node| node.linkage_name())])
+    let name = lineage.iter().find_map(|node| node.name());
+    Ok([
+        name.or((node.tag() == dw::DW_TAG_enumeration_type).then_some(super::UNNAMED)),
+        lineage.iter().find_map(|node| node.linkage_name()),
+    ])
+}
+
+/// Unoptimised code keeps every parameter in its frame.
+fn is_in_register(parameter: Node) -> bool {
+    parameter.value(dw::DW_AT_location).is_some_and(|location| match location.exprloc_value() {
+        Some(expression) => expression.0.first().is_some_and(|op| (dw::DW_OP_reg0.0..=dw::DW_OP_reg31.0).contains(op)),
+        None => true,
+    })
 }
 
 impl Index {
@@ -158,7 +170,11 @@ impl Index {
             | dw::DW_TAG_enumeration_type
             | dw::DW_TAG_typedef => self.types.push(node.offset),
             dw::DW_TAG_imported_unit => self.imports.push(node.offset),
-            dw::DW_TAG_base_type | dw::DW_TAG_pointer_type | dw::DW_TAG_formal_parameter => self.has_types = true,
+            dw::DW_TAG_base_type | dw::DW_TAG_pointer_type => self.has_types = true,
+            dw::DW_TAG_formal_parameter => {
+                self.has_types = true;
+                self.looks_optimised = self.looks_optimised || is_in_register(node);
+            }
             dw::DW_TAG_call_site | dw::DW_TAG_GNU_call_site => self.looks_optimised = true,
             _ => {}
         }

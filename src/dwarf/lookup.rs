@@ -80,6 +80,36 @@ impl DebugInfo {
         self.all_in(unit, Category::Type)
     }
 
+    /// The types that live in type units, which belong to no source file.
+    pub fn shared_types(&self) -> Result<Vec<Node<'_>>> {
+        let defined = self.units().filter_map(|id| Some((id, self.slot(id).defined_type()?.1)));
+        defined.map(|(id, offset)| self.skeleton(id)?.node(offset)).collect()
+    }
+
+    /// The units that were compiled from `file`. rustc makes several of one crate.
+    pub fn units_of(&self, file: &str) -> Result<Vec<UnitId>> {
+        let mut units = Vec::new();
+        for id in self.code_units() {
+            if self.open(id)?.file()? == file {
+                units.push(id);
+            }
+        }
+        Ok(units)
+    }
+
+    /// The entries of a unit's out-of-line functions, clones included.
+    pub fn functions_in(&self, unit: UnitId) -> Result<Vec<FileAddress>> {
+        self.naming_file(|| {
+            let spans = self.open(unit)?.all(Category::Function)?.map(|function| function?.spans());
+            spans.filter_map(|spans| spans.map(|spans| Some(spans.first()?.start)).transpose()).collect()
+        })
+    }
+
+    /// The functions of one unit and those that it imports, declarations included.
+    pub fn functions_described_in(&self, unit: UnitId) -> Result<Vec<Node<'_>>> {
+        self.all_in(unit, Category::Function)
+    }
+
     /// The variables with static storage of one unit and those that it imports.
     pub fn variables_in(&self, unit: UnitId) -> Result<Vec<Node<'_>>> {
         self.all_in(unit, Category::Variable)

@@ -248,7 +248,7 @@ impl DebugInfo {
                 producer: producer.into(),
                 language: unit.language()?,
                 has_types: missing.is_none() && (index.has_types || full_detail),
-                optimised: level.map_or(index.looks_optimised, |level| level != "-O0"),
+                optimised: level.map_or(detail.is_none() && index.looks_optimised, |level| level != "-O0"),
                 missing: missing.map(String::from),
             })
         })

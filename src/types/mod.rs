@@ -1,9 +1,29 @@
 //! Types as the machine sees them, and the rules that keep them the same across a patch.
 
-use crate::dwarf::{DebugInfo, Entity};
-use crate::plan::Digest;
+pub mod abi;
+mod body;
+mod casts;
+mod counterpart;
+mod difference;
+mod digest;
+mod graph;
+mod model;
+mod private;
+mod reach;
+mod record;
+mod report;
+mod spell;
+mod table;
+
+pub use digest::layout_digest;
+pub use model::{Array, Enumeration, Kind, Parameter, Scalar, ScalarClass, Signature, Type};
+pub use record::{Field, Layout, Record, Role, Variant};
+
+use crate::dwarf::{DebugInfo, Entity, Language, MAX_DEPTH};
 use crate::refusal::Violation;
-use anyhow::{Result, bail};
+use abi::{Call, Location, Passing};
+use anyhow::{Context, Result};
+use gimli::constants as dw;
 
 /// What the new code can touch. Each pair is the old entity, then the new.
 #[derive(Clone, Debug, Default)]
@@ -43,24 +63,67 @@ pub struct Returns {
     pub st0: bool,
 }
 
-pub fn compare(_old: &DebugInfo, _new: &DebugInfo, _touched: &Touched) -> Result<Vec<Violation>> {
-    Ok(Vec::new())
+/// Every change of signature, variable type or layout that the new code would meet.
+pub fn compare(old: &DebugInfo, new: &DebugInfo, touched: &Touched) -> Result<Vec<Violation>> {
+    let compare = || report::violations(&reach::Reach::explore(old, new, touched)?, touched.calls_may_mix);
+    compare().with_context(|| {
+        let [old, new] = [old, new].map(|info| info.files().module().path().display());
+        format!("cannot compare the debug info of {old} and {new}")
+    })
 }
 
-pub fn same_signature(_old: (&DebugInfo, &Entity), _new: (&DebugInfo, &Entity)) -> Result<bool> {
-    bail!("not written yet")
-}
-
-pub fn layout_digest(_info: &DebugInfo, _variable: &Entity) -> Result<Digest> {
-    bail!("not written yet")
+/// Whether two functions take and return the same types, leaving aside changes within those types.
+pub fn same_signature(old: (&DebugInfo, &Entity), new: (&DebugInfo, &Entity)) -> Result<bool> {
+    let mut graph = graph::Graph::default();
+    let pair = graph.pair(Type::at(old.0.node(old.1.die)?), Type::at(new.0.node(new.1.die)?))?;
+    Ok(graph.examine(pair)?.difference.is_none())
 }
 
 /// `None` where the psABI does not apply (Rust's own functions), or the types are not described.
-pub fn convention(_info: &DebugInfo, _function: &Entity) -> Result<Option<Convention>> {
-    Ok(None)
+pub fn convention(info: &DebugInfo, function: &Entity) -> Result<Option<Convention>> {
+    info.naming_file(|| {
+        let node = info.node(function.die)?;
+        let stated = node.lineage()?.into_iter().find_map(|node| node.number(dw::DW_AT_calling_convention));
+        let is_mangled_rust = node.origin()?.language()? == Language::Rust && function.linkage_name.is_some();
+        let is_normal = stated.is_none_or(|code| code == u64::from(dw::DW_CC_normal.0));
+        if is_mangled_rust || !is_normal || !info.unit(node.source_unit()?)?.has_types {
+            return Ok(None);
+        }
+        let signature = Signature::of(node)?;
+        let Some(call) = Call::of(&signature)? else { return Ok(None) };
+        let places = match &call.result {
+            Passing::Direct(places) => places.as_slice(),
+            Passing::Indirect(place) => std::slice::from_ref(place),
+            Passing::Stack(_) => &[],
+        };
+        let vector = |register| places.contains(&Location::Vector { register, lane: 0 });
+        let returns_in = Returns {
+            rax: places.contains(&Location::Integer(0)),
+            rdx: places.contains(&Location::Integer(1)),
+            xmm0: vector(0),
+            xmm1: vector(1),
+            st0: places.contains(&Location::X87(0)),
+        };
+        let Call { stack_bytes, stack_alignment, .. } = call;
+        Ok(Some(Convention { stack_bytes, stack_alignment, returns_in, variadic: signature.variadic }))
+    })
 }
 
-/// The size of an element, if the variable is an array.
-pub fn array_stride(_info: &DebugInfo, _variable: &Entity) -> Result<Option<u64>> {
-    Ok(None)
+/// The size of an element, if the variable is an array or ends in one. For several dimensions, that of a row.
+pub fn array_stride(info: &DebugInfo, variable: &Entity) -> Result<Option<u64>> {
+    info.naming_file(|| {
+        let mut ty = Type::of(info.node(variable.die)?)?;
+        for _ in 0..MAX_DEPTH {
+            let (element, counts) = ty.element()?;
+            if let Some((_, row)) = counts.split_first() {
+                let times = |size: u64, count: &Option<u64>| size.checked_mul((*count)?);
+                return Ok(element.size()?.and_then(|size| row.iter().try_fold(size, times)));
+            }
+            let Kind::Record(record) = ty.kind()? else { break };
+            let end = |field: &Field| field.offset().saturating_add(field.ty.size().ok().flatten().unwrap_or(0));
+            let Some(last) = record.layout()?.fields.into_iter().max_by_key(end) else { break };
+            ty = last.ty;
+        }
+        Ok(None)
+    })
 }

@@ -1,0 +1,240 @@
+//! Types that may change because no object of theirs outlives a call.
+//!
+//! A call that starts in old code finishes there, so a closure or a local struct that stays within
+//! one call of the function that defines it never meets the other version of its code. It gets out
+//! by being returned, by being stored, or by having its type erased, as `dyn Fn` and
+//! `std::function` do.
+
+use super::body::Body;
+use super::model::{Kind, Signature, Type};
+use super::record::{bare_name, is_virtual, template_arguments};
+use super::spell::qualified_name;
+use crate::dwarf::{DebugInfo, Language, Node, UnitId};
+use anyhow::Result;
+use gimli::constants as dw;
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::rc::Rc;
+
+/// A type that a function defines. Each unit has its own entry for it, so it is known by its name.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct LocalType<'a> {
+    name: String,
+    /// Tells nameless ones apart.
+    line: Option<u64>,
+    /// The bare name of the function.
+    owner: &'a str,
+    is_closure: bool,
+    is_suspended: bool,
+}
+
+/// One side of a patch, old or new.
+pub(super) struct Privacy<'a> {
+    info: &'a DebugInfo,
+    /// The code that is replaced, or that replaces it.
+    changed: Vec<(Node<'a>, Body<'a>)>,
+    /// The bare names of the functions in that code, inlined ones included.
+    owners: FxHashSet<&'a str>,
+    parts: FxHashMap<Type<'a>, Rc<[LocalType<'a>]>>,
+    escaping: Option<FxHashSet<LocalType<'a>>>,
+    /// The names of Rust's vtables, which say what type they erase.
+    vtables: Vec<&'a str>,
+}
+
+/// Whether a record is the state of an async function or a coroutine, which outlives calls by design.
+pub(super) fn is_suspended_state(record: Node) -> bool {
+    let name = record.name().map(bare_name).unwrap_or_default();
+    let prefixes = ["{async_", "{coroutine_env", "{gen_", "{generator_env"];
+    prefixes.iter().any(|prefix| name.starts_with(prefix))
+        || [".Frame", ".frame", "coro_frame_ty"].iter().any(|suffix| name.ends_with(suffix))
+}
+
+/// Whether a record is the type of a C++ lambda. clang describes only its captures, as a class.
+pub(super) fn is_lambda(record: Node) -> Result<bool> {
+    let is_call = |child: &Node| child.name().is_some_and(|name| name.starts_with("operator()"));
+    Ok(!record.has(dw::DW_AT_name) && (record.tag() == dw::DW_TAG_class_type || record.children()?.iter().any(is_call)))
+}
+
+fn function_name(function: Node<'_>) -> Result<&str> {
+    Ok(bare_name(function.source_name()?.unwrap_or_default()))
+}
+
+impl<'a> Privacy<'a> {
+    /// `also_changed` names functions that are known to be replaced, though their code is not given.
+    pub fn new(info: &'a DebugInfo, functions: &[Node<'a>], also_changed: Option<&Self>) -> Result<Self> {
+        let changed = functions.iter().map(|&function| Ok((function, Body::of(function)?)));
+        let changed: Vec<_> = changed.collect::<Result<_>>()?;
+        let names = changed.iter().flat_map(|(_, body)| &body.functions).map(|&function| function_name(function));
+        let mut owners: FxHashSet<_> = names.collect::<Result<_>>()?;
+        owners.extend(also_changed.iter().flat_map(|other| &other.owners));
+        Ok(Self { info, changed, owners, parts: FxHashMap::default(), escaping: None, vtables: Vec::new() })
+    }
+
+    /// Whether `ty`, which may be a function's, is made from a local type that stays within a call.
+    pub fn is_confined(&mut self, ty: Type<'a>) -> Result<bool> {
+        let parts = self.local_parts(ty)?;
+        if parts.is_empty() || parts.iter().any(|part| part.is_suspended) {
+            return Ok(false);
+        }
+        if self.escaping.is_none() {
+            self.escaping = Some(self.find_escapes()?);
+        }
+        for part in parts.iter() {
+            let stays = self.owners.contains(part.owner)
+                && !self.escaping.as_ref().is_some_and(|escaping| escaping.contains(part))
+                && !self.vtables.iter().any(|vtable| vtable.contains(&part.name));
+            if stays && (part.is_closure || self.is_held_by_value(part)?) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// A pointer to a local struct may point anywhere, such as to what an earlier call left.
+    fn is_held_by_value(&mut self, wanted: &LocalType<'a>) -> Result<bool> {
+        let locals: Vec<_> = self.changed.iter().flat_map(|(_, body)| body.locals.iter().copied()).collect();
+        let mut is_held = false;
+        for local in locals {
+            if function_name(local.function)? == wanted.owner && self.local_parts(local.ty)?.contains(wanted) {
+                let is_pointer = local.ty.element()?.0.bare()?.is_some_and(|node| {
+                    node.tag() == dw::DW_TAG_pointer_type && !node.name().is_some_and(|name| name.starts_with('&'))
+                });
+                // The loop variables that C++ makes up have reserved names.
+                if is_pointer && !local.name.starts_with("__") {
+                    return Ok(false);
+                }
+                is_held |= !matches!(local.ty.kind()?, Kind::Pointer(_));
+            }
+        }
+        Ok(is_held)
+    }
+
+    fn find_escapes(&mut self) -> Result<FxHashSet<LocalType<'a>>> {
+        let mut escaping = FxHashSet::default();
+        for unit in self.units()? {
+            for variable in self.info.variables_in(unit)? {
+                match variable.name().filter(|name| name.ends_with("{vtable}")) {
+                    Some(vtable) => self.vtables.push(vtable),
+                    None if variable.storage().is_none() => {}
+                    None => escaping.extend(self.local_parts(Type::of(variable)?)?.iter().cloned()),
+                }
+            }
+            for function in self.info.functions_described_in(unit)? {
+                if !function.has(dw::DW_AT_abstract_origin) && !function.flag(dw::DW_AT_declaration) {
+                    self.add_escapes_through(function, &mut escaping)?;
+                }
+            }
+        }
+        for index in 0..self.changed.len() {
+            self.add_casts_in(index, &mut escaping)?;
+        }
+        Ok(escaping)
+    }
+
+    /// Every unit of the files that hold changed code: only those can name its local types.
+    fn units(&self) -> Result<FxHashSet<UnitId>> {
+        let files = self.changed.iter().map(|(function, _)| function.unit_file()).collect::<Result<FxHashSet<_>>>()?;
+        let units = files.into_iter().map(|file| self.info.units_of(file)).collect::<Result<Vec<_>>>()?;
+        Ok(units.into_iter().flatten().collect())
+    }
+
+    fn add_escapes_through(&mut self, function: Node<'a>, escaping: &mut FxHashSet<LocalType<'a>>) -> Result<()> {
+        let (name, signature) = (function_name(function)?, Signature::of(function)?);
+        let given = self.parts_of_all(signature.parameters.iter().map(|parameter| parameter.ty))?;
+        let returned = self.local_parts(signature.result)?;
+        escaping.extend(returned.iter().filter(|part| part.owner == name && !given.contains(part)).cloned());
+        let lineage = function.lineage()?;
+        if lineage.iter().any(|&node| is_virtual(node)) {
+            escaping.extend(given);
+        } else if !signature.parameters.is_empty() {
+            // Generic over the type, yet not given one: it takes the object out of untyped memory.
+            let mut generic: Vec<_> = template_arguments(function)?.into_iter().map(|(_, ty)| ty).collect();
+            generic.extend(function.enclosing()?.pop().filter(|scope| is_record(*scope)).map(Type::at));
+            escaping.extend(self.parts_of_all(generic.into_iter())?.into_iter().filter(|part| !given.contains(part)));
+        }
+        Ok(())
+    }
+
+    /// Code that has an object which it was not given and did not make got it by a cast.
+    fn add_casts_in(&mut self, index: usize, escaping: &mut FxHashSet<LocalType<'a>>) -> Result<()> {
+        let (function, body) = &self.changed[index];
+        let inside =
+            body.functions.iter().map(|&function| function_name(function)).collect::<Result<FxHashSet<_>>>()?;
+        let (function, types): (_, Vec<_>) = (*function, body.locals.iter().map(|local| local.ty).collect());
+        let given = self.local_parts(Type::at(function))?;
+        let used = self.parts_of_all(types.into_iter())?;
+        escaping.extend(used.into_iter().filter(|part| !given.contains(part) && !inside.contains(part.owner)));
+        Ok(())
+    }
+
+    fn parts_of_all(&mut self, types: impl Iterator<Item = Type<'a>>) -> Result<FxHashSet<LocalType<'a>>> {
+        let mut all = FxHashSet::default();
+        for ty in types {
+            all.extend(self.local_parts(ty)?.iter().cloned());
+        }
+        Ok(all)
+    }
+
+    /// The local types that `ty` is, points to, or is instantiated on.
+    fn local_parts(&mut self, ty: Type<'a>) -> Result<Rc<[LocalType<'a>]>> {
+        if let Some(known) = self.parts.get(&ty) {
+            return Ok(known.clone());
+        }
+        let (mut pending, mut seen, mut parts) = (vec![ty], FxHashSet::default(), Vec::new());
+        while let Some(next) = pending.pop() {
+            let Some(node) = next.bare()?.filter(|&node| seen.insert(node)) else { continue };
+            match next.kind()? {
+                Kind::Pointer(target) | Kind::MemberPointer(target) => pending.push(target),
+                Kind::Array(array) => pending.push(array.element),
+                Kind::Function(function) => pending.extend(Signature::of(function)?.types()),
+                Kind::Enum(_) => parts.extend(self.as_local(node)?),
+                Kind::Record(record) => {
+                    let local = self.as_local(node)?;
+                    let is_generic = node.name().is_some_and(|name| name.contains(['<', '(', '[']));
+                    if local.is_some() || (is_generic && node.language()? == Language::Rust) {
+                        let layout = record.layout()?;
+                        pending.extend(layout.fields.iter().map(|field| field.ty));
+                        pending.extend(layout.variants.iter().map(|variant| variant.ty));
+                    }
+                    pending.extend(template_arguments(node)?.into_iter().map(|(_, ty)| ty));
+                    pending.extend(node.parent()?.filter(|&parent| is_record(parent)).map(Type::at));
+                    parts.extend(local);
+                }
+                _ => {}
+            }
+        }
+        Ok(self.parts.entry(ty).or_insert(parts.into()).clone())
+    }
+
+    fn as_local(&self, node: Node<'a>) -> Result<Option<LocalType<'a>>> {
+        let enclosing = node.enclosing()?;
+        let name = node.name().unwrap_or_default();
+        let (owner, is_closure) = if node.language()? == Language::Rust {
+            // rustc puts what a function defines in a namespace of the function's name.
+            let is_closure = name.starts_with("{closure_env");
+            let scope = enclosing.last().filter(|scope| scope.tag() == dw::DW_TAG_namespace);
+            let owner = scope.and_then(|scope| scope.name());
+            (owner.filter(|owner| name.starts_with('{') || self.defines(owner, node)), is_closure)
+        } else {
+            let function = enclosing.iter().rfind(|scope| scope.tag() == dw::DW_TAG_subprogram);
+            let is_closure = function.is_some() && is_lambda(node)?;
+            (function.map(|&function| function_name(function)).transpose()?, is_closure)
+        };
+        let Some(owner) = owner else { return Ok(None) };
+        let (line, is_suspended) = (node.number(dw::DW_AT_decl_line), is_suspended_state(node));
+        Ok(Some(LocalType { name: qualified_name(node)?, line, owner, is_closure, is_suspended }))
+    }
+
+    /// Whether the Rust namespace around `node` is a changed function, rather than a module.
+    fn defines(&self, owner: &str, node: Node) -> bool {
+        let is_namespace = |function: &Node| {
+            let scopes = (function.scope(), node.scope());
+            function_name(*function).is_ok_and(|name| name == owner)
+                && matches!(scopes, (Ok(outer), Ok(inner)) if inner.len() == outer.len() + 1 && inner.starts_with(&outer))
+        };
+        self.owners.contains(owner) && self.changed.iter().flat_map(|(_, body)| &body.functions).any(is_namespace)
+    }
+}
+
+fn is_record(node: Node) -> bool {
+    matches!(node.tag(), dw::DW_TAG_structure_type | dw::DW_TAG_class_type | dw::DW_TAG_union_type)
+}

@@ -1,0 +1,191 @@
+//! Turns the differences that new code reaches into violations: the causes, each once.
+
+use super::difference::{Aspect, Difference};
+use super::graph::{PairId, Via};
+use super::model::{Signature, Type};
+use super::private::{Privacy, is_suspended_state};
+use super::reach::{Reach, Root, RootRole, Source};
+use super::spell::qualified_name;
+use super::table::changed_row;
+use crate::dwarf::Node;
+use crate::refusal::{Comparison, Row, Rule, Violation};
+use anyhow::Result;
+use rustc_hash::FxHashSet;
+
+pub(super) fn violations(reach: &Reach, calls_may_mix: bool) -> Result<Vec<Violation>> {
+    let mut judge = Judge { reach, privacy: None, calls_may_mix };
+    let mut violations = Vec::new();
+    for root in &reach.roots {
+        if root.retyped {
+            violations.extend(root.old.map(|old| variable_violation(old, root.new)).transpose()?);
+        } else if let Some(pair) = root.signature
+            && let Some(difference) = &reach.graph.pairs[pair].difference
+            && !judge.is_confined(pair)?
+        {
+            violations.push(signature_violation(root, difference)?);
+        }
+    }
+    let mut changed = Vec::new();
+    for &pair in &reach.order {
+        if let Some(difference) = &reach.graph.pairs[pair].difference
+            && !judge.is_excused(pair)?
+        {
+            changed.push((pair, difference));
+        }
+    }
+    let all: FxHashSet<PairId> = changed.iter().map(|&(pair, _)| pair).collect();
+    let is_effect = |&(pair, difference): &(PairId, &Difference)| {
+        let mut held = reach.graph.pairs[pair].links.iter().filter(|link| !link.via.through_pointer);
+        difference.only_moves && held.any(|link| all.contains(&link.to))
+    };
+    // Only damaged DWARF has records that hold each other, and so no cause.
+    let has_cause = !changed.iter().all(is_effect);
+    for (pair, difference) in changed.into_iter().filter(|change| !(has_cause && is_effect(change))) {
+        violations.push(layout_violation(reach, pair, difference)?);
+    }
+    // Each unit has its own copy of a header's types.
+    let mut seen = FxHashSet::default();
+    violations.retain(|violation| seen.insert((violation.summary.clone(), violation.place.as_ref().map(|at| at.line))));
+    Ok(violations)
+}
+
+struct Judge<'r, 'a> {
+    reach: &'r Reach<'a>,
+    /// Of the old side and the new; read only once a difference is found.
+    privacy: Option<(Privacy<'a>, Privacy<'a>)>,
+    calls_may_mix: bool,
+}
+
+impl Judge<'_, '_> {
+    fn is_confined(&mut self, pair: PairId) -> Result<bool> {
+        if self.calls_may_mix {
+            return Ok(false);
+        }
+        let (old, new) = match &mut self.privacy {
+            Some(sides) => sides,
+            none => {
+                let changed =
+                    || self.reach.roots.iter().filter(|root| matches!(root.role, RootRole::Replaced | RootRole::Added));
+                let new = Privacy::new(self.reach.new, &changed().map(|root| root.new).collect::<Vec<_>>(), None)?;
+                let old: Vec<_> = changed().filter_map(|root| root.old).collect();
+                none.insert((Privacy::new(self.reach.old, &old, Some(&new))?, new))
+            }
+        };
+        let pair = &self.reach.graph.pairs[pair];
+        Ok(new.is_confined(pair.new)? && old.is_confined(pair.old)?)
+    }
+
+    /// Whether a pair is confined to calls, and so is every type that leads to it.
+    fn is_excused(&mut self, pair: PairId) -> Result<bool> {
+        let (mut pending, mut seen) = (vec![pair], FxHashSet::from_iter([pair]));
+        while let Some(pair) = pending.pop() {
+            if !self.is_confined(pair)? {
+                return Ok(false);
+            }
+            for &(source, _) in &self.reach.sources[&pair] {
+                match source {
+                    Source::Root(root) if self.reach.roots[root].role == RootRole::Variable => return Ok(false),
+                    Source::Pair(holder) if seen.insert(holder) => pending.push(holder),
+                    _ => {}
+                }
+            }
+        }
+        Ok(true)
+    }
+}
+
+fn variable_violation(old: Node, new: Node) -> Result<Violation> {
+    let name = qualified_name(new)?;
+    let (was, is) = (Type::of(old)?, Type::of(new)?);
+    let mut rows =
+        vec![Row { key: "type".into(), running: was.to_string(), patch: is.to_string(), note: "changed".into() }];
+    rows.extend(was.size()?.zip(is.size()?).and_then(|(was, is)| changed_row("size", was, is)));
+    let violation = Violation::new(Rule::VariableType, &name, format!("changes the type of the variable `{name}`"))
+        .at(new.place()?)
+        .because(format!("The process keeps `{name}` where it is, with the size and the value that it has."))
+        .advise("Keep its type and add a variable with another name, or restart the process.");
+    Ok(Violation { comparison: Some(Comparison { key: String::new(), rows }), ..violation })
+}
+
+fn signature_violation(root: &Root, difference: &Difference) -> Result<Violation> {
+    let name = qualified_name(root.new)?;
+    let running = Signature::of(root.old.unwrap_or(root.new))?.declare(&name);
+    let violation = match root.role {
+        RootRole::Called => Violation::new(Rule::Signature, &name, format!("calls `{name}` with another signature"))
+            .because(format!("The process has {running}, which the patch does not replace."))
+            .advise("Declare it as the process has it, or give the new function another name."),
+        _ => Violation::new(Rule::Signature, &name, format!("changes the signature of `{name}`"))
+            .because(format!("Code and function pointers in the process still call it as {running}."))
+            .advise("Keep the signature and put the new one on a function with another name, or restart the process."),
+    };
+    Ok(Violation { comparison: Some(difference.comparison.clone()), ..violation.at(root.new.place()?) })
+}
+
+fn layout_violation(reach: &Reach, id: PairId, difference: &Difference) -> Result<Violation> {
+    let pair = &reach.graph.pairs[id];
+    let (root, steps) = path_to(reach, id);
+    let start = match root.role {
+        RootRole::Variable => format!("Code that uses `{}`", qualified_name(root.new)?),
+        _ => Signature::of(root.new)?.call(&qualified_name(root.new)?),
+    };
+    let mut path: Vec<_> = steps.iter().map(|via| via.ty.declare(via.name)).collect();
+    match root.role {
+        RootRole::Variable => {}
+        RootRole::Caster => drop(path.splice(..1, [qualified_name(root.new)?, format!("a cast to {}", steps[0].ty)])),
+        _ => path.insert(0, qualified_name(root.new)?),
+    }
+    let (bare, namer) = (pair.new.bare()?, pair.new.namer()?);
+    let is_generated = namer.and_then(Node::name).is_none_or(|name| name.starts_with('{'));
+    let name = match namer.or(bare) {
+        Some(node) if is_generated && !node.scope()?.is_empty() => qualified_name(node)?,
+        node => Type(node).to_string(),
+    };
+    let is_closure = name.contains("{closure_env") || bare.map(super::private::is_lambda).transpose()? == Some(true);
+    let (what, consequence, advice) = match difference.aspect {
+        _ if bare.is_some_and(is_suspended_state) => (
+            "the state kept in",
+            "would misread the tasks that are suspended in the process",
+            "Keep the suspension points and what lives across them, and move the fix into a plain function",
+        ),
+        _ if is_closure => (
+            "the captures of",
+            "would misread the closures that the process may already hold",
+            "Capture the same variables in the same order",
+        ),
+        Aspect::Values => (
+            "the values of",
+            "would misread the values that the process already holds",
+            "Keep the old values and add new ones after them",
+        ),
+        Aspect::Vtable => (
+            "the virtual functions of",
+            "would go through the old vtable, to which existing objects point",
+            "Keep the virtual functions as they are and make the new one non-virtual",
+        ),
+        Aspect::Fields | Aspect::Signature => (
+            "the layout of",
+            "would misread the objects of this type that the process already holds",
+            "Keep the layout and hold new data in a side table",
+        ),
+    };
+    // rustc does not say where a type is defined.
+    let place = bare.map(Node::place).transpose()?.flatten().or(root.new.place()?);
+    let violation = Violation::new(Rule::Layout, &name, format!("changes {what} `{name}`"))
+        .at(place)
+        .because(format!("{start} {consequence}."))
+        .advise(format!("{advice}, or restart the process."));
+    Ok(Violation { comparison: Some(difference.comparison.clone()), path, ..violation })
+}
+
+/// The shortest way to a pair: its root, and at least one step.
+fn path_to<'r, 'a>(reach: &'r Reach<'a>, mut pair: PairId) -> (&'r Root<'a>, Vec<Via<'a>>) {
+    let mut steps = Vec::new();
+    loop {
+        let (source, via) = reach.sources[&pair][0];
+        steps.push(via);
+        match source {
+            Source::Pair(holder) => pair = holder,
+            Source::Root(root) => return (&reach.roots[root], steps.into_iter().rev().collect()),
+        }
+    }
+}
