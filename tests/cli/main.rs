@@ -5,6 +5,7 @@ mod common;
 
 mod dev;
 mod errors;
+mod guides;
 mod help;
 mod output;
 mod patches;
