@@ -7,6 +7,10 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+/// A write lock, for `fcntl`.
+pub const WHOLE_FILE: libc::flock =
+    libc::flock { l_type: libc::F_WRLCK as i16, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+
 /// Where the store and the daemon's own files are, unless the user says otherwise.
 pub fn home() -> Result<PathBuf> {
     if geteuid().is_root() {
@@ -59,13 +63,11 @@ pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
     }
 }
 
-/// The file that [`write`] fills first. A kill can leave one in a folder; the next write reuses it.
-pub const DRAFT: &str = ".draft";
-
 /// Replaces a file, so that a kill, a power cut or a full disk leaves the old contents or the new.
 /// Writers of one folder must take turns.
 pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    let draft = path.with_file_name(DRAFT);
+    // A kill can leave a draft behind; the next write reuses it.
+    let draft = path.with_file_name(".draft");
     let replace = || {
         let mut file = File::options().write(true).create(true).truncate(true).mode(0o644).open(&draft)?;
         file.write_all(bytes)?;

@@ -6,6 +6,7 @@
 use super::catalog::Orders;
 use super::deployment::{Deployment, in_play};
 use super::record::Signed;
+use super::rollout::Rollout;
 use super::trust::Trust;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -27,6 +28,11 @@ pub struct Rejection {
 }
 
 impl Ledger {
+    /// Takes in news of one record's rollout, and tells whether that changed anything.
+    pub fn learn(&mut self, id: &str, news: &Rollout) -> bool {
+        self.deployments.iter_mut().any(|deployment| deployment.id == id && deployment.learn(Some(news)))
+    }
+
     /// Takes in what is new and trusted in `orders`. `fetch` gets hold of a new record's patch.
     pub fn update(
         &mut self,
@@ -84,7 +90,7 @@ impl Ledger {
 mod tests {
     use super::*;
     use crate::fleet::record::{Record, Release, encode};
-    use crate::fleet::rollout::{Crash, Rollout};
+    use crate::fleet::rollout::Crash;
     use fastrand::Rng;
     use ssh_key::private::Ed25519Keypair;
     use ssh_key::{HashAlg, LineEnding, PrivateKey};

@@ -3,13 +3,17 @@
 //! `deploy` writes a signed record to a store. Each daemon copies the records that it trusts into its ledger, keeps
 //! its machine's processes as the ledger says, and writes a report. One daemon moves rollouts on by those reports.
 
+mod audit;
 pub mod catalog;
+pub mod daemon;
 pub mod deployment;
-pub mod events;
+mod events;
 mod files;
-pub mod ledger;
+mod ledger;
+mod metrics;
+pub mod overview;
 pub mod record;
 pub mod report;
 pub mod rollout;
 pub mod store;
-pub mod trust;
+mod trust;

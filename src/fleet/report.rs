@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
@@ -16,6 +17,8 @@ pub struct Report {
 pub struct Progress {
     /// The patch's name.
     pub name: String,
+    /// The phase of the rollout, as far as the node has heard.
+    pub phase: String,
     /// They run the build, and match the pattern.
     pub matching: usize,
     /// They run the patch.
@@ -41,6 +44,11 @@ pub struct Node {
 }
 
 impl Node {
+    /// The age of its report.
+    pub fn silence(&self) -> Duration {
+        Duration::from_millis(super::record::now().saturating_sub(self.reported))
+    }
+
     pub fn has_seen(&self, id: &str) -> bool {
         self.report.progress.contains_key(id) || self.report.refused.contains_key(id)
     }

@@ -40,9 +40,12 @@ pub struct Crash {
     pub sha256: String,
 }
 
-impl fmt::Display for Crash {
+impl fmt::Display for Rollout {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "process {} on {} {}", self.pid, self.node, self.ending)
+        match self {
+            Self::Quarantined(Crash { node, pid, ending, .. }) => write!(f, "quarantined: process {pid} on {node} {ending}"),
+            _ => f.write_str(self.phase()),
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The store of one machine: a folder for each shelf, a file for each key, and file locks for claims.
 
 use super::{Holder, Notify, Shelf, Store};
-use crate::fleet::files;
+use crate::fleet::files::{self, WHOLE_FILE};
 use anyhow::{Context, Result};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
@@ -16,10 +16,6 @@ pub struct Directory {
     claims: HashMap<String, File>,
     watch: Option<JoinHandle<()>>,
 }
-
-/// Locks of this kind can be tested without being taken, so that a reader never makes a claim fail.
-const WHOLE_FILE: libc::flock =
-    libc::flock { l_type: libc::F_WRLCK as i16, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
 
 impl Directory {
     pub fn open(root: &Path) -> Result<Self> {
@@ -45,6 +41,7 @@ impl Directory {
     }
 }
 
+/// Locks of this kind can be tested without being taken, so that a reader never makes a claim fail.
 fn is_claimed(path: &Path) -> bool {
     let mut lock = WHOLE_FILE;
     File::open(path).is_ok_and(|file| fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok())
