@@ -10,6 +10,7 @@ mod built;
 pub mod dwarf;
 pub mod elf;
 pub mod fleet;
+pub mod launch;
 pub mod live;
 mod locate;
 pub mod plan;

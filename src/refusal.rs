@@ -34,6 +34,8 @@ pub enum Rule {
     Unsupported,
     /// The process is in a state in which the change cannot be made safely.
     Target,
+    /// A process crashed with the patch while it was being rolled out.
+    Quarantined,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -145,7 +145,7 @@ impl Drop for HeldInterrupts {
 }
 
 /// A blocked signal is queued even if it is ignored, as SIGHUP is under `nohup`.
-fn is_ignored(signal: Signal) -> bool {
+pub(crate) fn is_ignored(signal: Signal) -> bool {
     // SAFETY: all zeros is a valid `sigaction`, and a null action changes nothing.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();

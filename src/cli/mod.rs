@@ -4,18 +4,23 @@
 mod attach;
 mod build;
 mod check;
+mod daemon;
+mod deploy;
 mod detach;
 mod dev;
 mod failure;
+mod fleet;
 mod generate;
 mod list;
 mod options;
 mod output;
 mod progress;
+mod run;
 mod status;
 mod table;
 mod target;
 mod time;
+mod undeploy;
 mod verdict;
 
 use clap::{CommandFactory, FromArgMatches};
@@ -75,6 +80,11 @@ commands! {
     Check(check),
     Build(build),
     Dev(dev),
+    Run(run),
+    Deploy(deploy),
+    Undeploy(undeploy),
+    Daemon(daemon),
+    Fleet(fleet),
     Generate(generate),
 }
 

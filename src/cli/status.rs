@@ -47,7 +47,7 @@ struct Details<'a>(&'a PatchStatus);
 
 impl Display for Details<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let PatchStatus { name, digest, time, user, module, functions, overridden, state } = self.0;
+        let PatchStatus { name, digest, time, user, module, functions, overridden, state, .. } = self.0;
         write!(f, "\n  {HEADING}{}{HEADING:#}", Plain(name))?;
         let unusual = match state {
             PatchState::InForce => None,

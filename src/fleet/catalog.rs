@@ -52,6 +52,25 @@ impl Orders {
     pub fn deployments(&self) -> Vec<Deployment> {
         in_play(&self.all())
     }
+
+    /// The quarantine of the same file, under any name, unless it has been deployed by force since.
+    pub fn quarantine_of(&self, release: &Release) -> Option<&Rollout> {
+        self.rollouts
+            .values()
+            .find(|it| matches!(it, Rollout::Quarantined(crash) if crash.sha256 == release.sha256))
+            .filter(|_| !self.deployments().iter().any(|it| it.stands_for(release)))
+    }
+
+    /// The last record of `name`, if it asks for just what `release` does and `key` signed it.
+    pub fn standing(&self, name: &str, release: &Release, key: Option<&Path>) -> Option<Deployment> {
+        let mut last_records = self.histories.iter().filter_map(|(_, records)| records.as_ref().ok()?.last());
+        last_records.find_map(|signed| {
+            let last = self.deployment(signed).filter(|last| last.record.name == name && last.stands_for(release))?;
+            let asked = |it: &Release| (it.pattern.clone(), it.canary, it.bake);
+            (last.record.release.as_ref().map(asked) == Some(asked(release)) && trust::is_by(signed, key))
+                .then_some(last)
+        })
+    }
 }
 
 pub struct Catalog(Box<dyn Store>);
@@ -177,6 +196,10 @@ impl Catalog {
             Node { up: claims.contains(&format!("node.{name}")), name, reported, report }
         };
         Ok(self.0.list(Shelf::Reports)?.into_iter().map(node).collect())
+    }
+
+    pub fn has_live_node(&self) -> Result<bool> {
+        Ok(!self.0.keys(Shelf::Claims)?.is_empty())
     }
 
     pub fn report(&self, node: &str, report: &Report) -> Result<()> {

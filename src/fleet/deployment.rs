@@ -1,6 +1,6 @@
 //! A record together with its rollout, and which records still count.
 
-use super::record::{Record, Signed};
+use super::record::{Record, Release, Signed};
 use super::rollout::Rollout;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,12 @@ impl Deployment {
     pub fn learn(&mut self, news: Option<&Rollout>) -> bool {
         let news = news.filter(|news| **news != self.rollout && self.rollout.yields_to(news));
         news.map(|news| self.rollout = news.clone()).is_some()
+    }
+
+    /// Whether it deploys the same file, and has not been quarantined.
+    pub fn stands_for(&self, release: &Release) -> bool {
+        self.record.release.as_ref().is_some_and(|own| own.sha256 == release.sha256)
+            && !matches!(self.rollout, Rollout::Quarantined(_))
     }
 
     /// Who is answerable for it.

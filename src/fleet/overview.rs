@@ -33,6 +33,17 @@ pub enum State {
     NoProcess,
 }
 
+/// How a record ends, as far as the nodes that are up go.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    Done,
+    NoDaemon,
+    /// And it has come off.
+    Quarantined,
+    /// With one node's problem. Daemons go on trying.
+    Failed(String),
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Row<'a> {
     pub node: &'a str,
@@ -56,11 +67,30 @@ impl Overview {
         self.nodes.iter().map(|node| Row::new(node, deployment)).collect()
     }
 
+    /// None while there is more to wait for.
+    pub fn outcome(&self, deployment: &Deployment) -> Option<Outcome> {
+        let rows = self.rows(deployment);
+        let any = |states: &[State]| rows.iter().any(|row| states.contains(&row.state));
+        let failed = rows.iter().find(|row| matches!(row.state, State::Failed | State::Refused));
+        let baking = |row: &Row| row.progress.patched > 0 || row.progress.baked;
+        match &deployment.rollout {
+            _ if self.nodes.iter().all(|node| !node.up) => Some(Outcome::NoDaemon),
+            _ if any(&[State::Unheard, State::Changing]) => None,
+            Rollout::Quarantined(_) => Some(Outcome::Quarantined),
+            Rollout::Counting if any(&[State::Waiting]) => None,
+            Rollout::Baking { .. } if rows.iter().any(baking) || failed.is_none() && any(&[State::Waiting]) => None,
+            _ => Some(failed.map_or(Outcome::Done, |row| {
+                Outcome::Failed(format!("{}: {}", row.node, row.progress.problem.as_deref().unwrap_or_default()))
+            })),
+        }
+    }
+
     /// Patches that nodes still run on account of records that the store has dropped or ended.
     pub fn strays(&self) -> impl Iterator<Item = Row<'_>> {
         self.nodes.iter().flat_map(|node| {
             let in_store = |id: &String| self.deployments.iter().any(|deployment| deployment.id == *id);
-            let strays = node.report.progress.iter().filter(move |(id, progress)| !in_store(id) && progress.patched > 0);
+            let strays =
+                node.report.progress.iter().filter(move |(id, progress)| !in_store(id) && progress.patched > 0);
             let state = if node.up { State::Patched } else { State::Down };
             strays.map(move |(_, progress)| Row { node: &node.name, state, progress: progress.clone() })
         })
@@ -70,7 +100,8 @@ impl Overview {
 impl<'a> Row<'a> {
     fn new(node: &'a Node, deployment: &Deployment) -> Self {
         let (reported, refusal) = (node.report.progress.get(&deployment.id), node.report.refused.get(&deployment.id));
-        let unknown = || Progress { name: deployment.record.name.clone(), problem: refusal.cloned(), ..Progress::default() };
+        let unknown =
+            || Progress { name: deployment.record.name.clone(), problem: refusal.cloned(), ..Progress::default() };
         let progress = reported.cloned().unwrap_or_else(unknown);
         let state = match reported {
             _ if !node.up => State::Down,
@@ -79,6 +110,12 @@ impl<'a> Row<'a> {
             Some(progress) => State::of(progress, deployment),
         };
         Self { node: &node.name, state, progress }
+    }
+}
+
+impl std::fmt::Display for State {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.serialize(f)
     }
 }
 

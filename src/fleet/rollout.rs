@@ -43,7 +43,9 @@ pub struct Crash {
 impl fmt::Display for Rollout {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Quarantined(Crash { node, pid, ending, .. }) => write!(f, "quarantined: process {pid} on {node} {ending}"),
+            Self::Quarantined(Crash { node, pid, ending, .. }) => {
+                write!(f, "quarantined: process {pid} on {node} {ending}")
+            }
             _ => f.write_str(self.phase()),
         }
     }

@@ -35,6 +35,13 @@ fn signature(text: &str, key: &Path) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
+/// Whether `signed` bears the signature of the private or public key in this file.
+pub fn is_by(signed: &Signed, key: Option<&Path>) -> bool {
+    let Some(path) = key else { return true };
+    let key = PrivateKey::read_openssh_file(path).map(PublicKey::from).or_else(|_| PublicKey::read_openssh_file(path));
+    key.is_ok_and(|key| Trust::Keys(vec![key]).verify(signed).is_ok())
+}
+
 /// Whose records a daemon obeys.
 pub enum Trust {
     /// Anyone's who can write the store.

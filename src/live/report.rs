@@ -63,6 +63,8 @@ pub struct PatchStatus {
     /// The functions that it owns and that a later patch has taken.
     pub overridden: Vec<String>,
     pub state: PatchState,
+    /// Whether the daemon attached it, rather than someone by hand.
+    pub deployed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

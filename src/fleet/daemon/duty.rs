@@ -61,7 +61,9 @@ impl Duty {
     }
 
     pub fn runs_in(&self, look: &Look) -> bool {
-        look.patches.iter().any(|held| self.is(held) && matches!(held.state, PatchState::InForce | PatchState::Unfinished))
+        look.patches
+            .iter()
+            .any(|held| self.is(held) && matches!(held.state, PatchState::InForce | PatchState::Unfinished))
     }
 
     /// Keeps the baking clock going while the patch runs here, and returns the time that is left on it.

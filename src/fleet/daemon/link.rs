@@ -117,9 +117,9 @@ impl Link {
         let Shared { options, state, audit, .. } = &*self.shared;
         let (orders, trust) = (self.catalog.orders()?, Trust::read(options.trust.as_deref())?);
         (self.stale, self.incomplete, self.next_lead) = (false, false, Instant::now());
-        let rejections = self.ledger.update(&orders, &trust, |new| {
-            state.fetch(new, &self.catalog).inspect_err(|_| self.incomplete = true)
-        });
+        let rejections = self
+            .ledger
+            .update(&orders, &trust, |new| state.fetch(new, &self.catalog).inspect_err(|_| self.incomplete = true));
         for rejection in rejections.iter().filter(|rejection| !self.rejections.contains(rejection)) {
             audit.log(Entry::new("refuse-record", rejection.claimed.as_ref(), &rejection.reason));
         }
@@ -164,7 +164,8 @@ impl Link {
         let nodes = self.catalog.nodes()?;
         for deployment in under_way() {
             let Some(release) = &deployment.record.release else { continue };
-            let overdue = self.led_since.entry(deployment.id.clone()).or_insert(began).elapsed() > self.shared.holder.lease;
+            let overdue =
+                self.led_since.entry(deployment.id.clone()).or_insert(began).elapsed() > self.shared.holder.lease;
             if let Some(next) = deployment.rollout.advance(&deployment.id, release, &nodes, overdue) {
                 self.catalog.advance(&deployment.id, &next)?;
             }

@@ -25,6 +25,7 @@ use anyhow::{Result, ensure};
 use duty::Duty;
 use link::{Link, News};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
 use state::State;
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -95,6 +96,7 @@ pub fn run(options: Options) -> Result<Infallible> {
     let catalog = Catalog::open(&options.store)?;
     let shared = Arc::new(Shared::new(options)?);
     let ledger = shared.state.load()?;
+    shared.exit_when_told()?;
     // Each target takes two descriptors.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
@@ -124,7 +126,10 @@ impl Shared {
     fn new(options: Options) -> Result<Self> {
         let node = &options.node;
         let is_plain = node.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)) && !node.starts_with('.');
-        ensure!(is_plain && (1..=200).contains(&node.len()), "{node:?} cannot name a node; use letters, digits and ._-");
+        ensure!(
+            is_plain && (1..=200).contains(&node.len()),
+            "{node:?} cannot name a node; use letters, digits and ._-"
+        );
         Trust::read(options.trust.as_deref())?;
         let state = State::open(&match (&options.state, &options.store) {
             (Some(folder), _) => folder.clone(),
@@ -139,10 +144,23 @@ impl Shared {
         Ok(Self { options, holder, state, audit, report: Mutex::default(), store_up: AtomicBool::new(false) })
     }
 
+    /// The first process of a container would otherwise ignore these signals. Later threads inherit the mask.
+    fn exit_when_told(self: &Arc<Self>) -> Result<()> {
+        let (signals, shared) = (SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]), self.clone());
+        signals.thread_block()?;
+        std::thread::spawn(move || {
+            shared.audit.log(Entry::new("stop", None, signals.wait().map_or("", Signal::as_str)));
+            std::process::exit(0)
+        });
+        Ok(())
+    }
+
     fn announce(self: &Arc<Self>, coverage: Coverage) -> Result<()> {
         let mut words = String::from(match coverage {
             Coverage::ProgramsAndLibraries => "the kernel tells of new programs and libraries",
-            Coverage::Programs => "the kernel tells of new programs; without CAP_PERFMON, only scans find later libraries",
+            Coverage::Programs => {
+                "the kernel tells of new programs; without CAP_PERFMON, only scans find later libraries"
+            }
             Coverage::Nothing => "without CAP_PERFMON, only scans find new programs",
         });
         if let Some(address) = &self.options.metrics {
@@ -161,7 +179,8 @@ impl Daemon {
     fn serve(mut self, inbox: &Receiver<Message>) -> ! {
         loop {
             let wake = self.converge();
-            let first = inbox.recv_timeout(wake.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now())));
+            let first =
+                inbox.recv_timeout(wake.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now())));
             // While the workers have plenty to do, one survey can serve many of their results.
             if self.workers.backlog() > WORKERS {
                 std::thread::sleep(Duration::from_millis(20));
@@ -263,7 +282,8 @@ impl Daemon {
             let Some(release) = &duty.deployment.record.release else { continue };
             let (node, sha256) = (self.shared.options.node.clone(), release.sha256.clone());
             let action = if matches!(duty.deployment.rollout, Rollout::Baking { .. }) {
-                duty.deployment.rollout = Rollout::Quarantined(Crash { node, pid: target.pid(), ending: words.clone(), sha256 });
+                duty.deployment.rollout =
+                    Rollout::Quarantined(Crash { node, pid: target.pid(), ending: words.clone(), sha256 });
                 _ = self.link.send(News::Quarantine(duty.deployment.id.clone(), duty.deployment.rollout.clone()));
                 quarantined = true;
                 "quarantine"

@@ -52,7 +52,9 @@ impl Survey {
         let unwanted = target.look.patches.iter().filter(|held| held.deployed);
         let unwanted = unwanted.filter(|held| wanted.iter().all(|&index| !duties[index].is(held)));
         // An old version that a new one is about to replace is the new one's business.
-        for index in missing.chain(unwanted.filter(|held| !is_superseded(duties, wanted, held)).filter_map(|held| owner(duties, held))) {
+        for index in missing
+            .chain(unwanted.filter(|held| !is_superseded(duties, wanted, held)).filter_map(|held| owner(duties, held)))
+        {
             let progress = &mut self.progress[index];
             match target.obstacle(&duties[index]) {
                 Some(problem) => {
@@ -87,7 +89,8 @@ fn next_task(duties: &[Duty], target: &Target, wanted: &[usize]) -> Option<Task>
     };
     let is_due = |duty: &Duty| is_free(duty.name()) && (!duty.is_suspended() || duty.runs_in(&target.look));
     let wanted: Vec<_> = wanted.iter().copied().filter(|&index| is_due(&duties[index])).collect();
-    let version = |&index: &usize| Some(Version { name: duties[index].name(), digest: &duties[index].loaded()?.digest });
+    let version =
+        |&index: &usize| Some(Version { name: duties[index].name(), digest: &duties[index].loaded()?.digest });
     let versions: Vec<_> = wanted.iter().map(version).collect::<Option<_>>()?;
     let held = || target.look.patches.iter().filter(|held| is_free(&held.name) && owner(duties, held).is_some());
     let held_versions: Vec<_> =

@@ -95,7 +95,8 @@ impl Targets {
     pub fn hear(&mut self, event: &Event) -> Option<Target> {
         match *event {
             Event::Loaded { pid, ref build_id } => {
-                let sought = build_id.as_ref().map_or(!self.builds.is_empty(), |id| self.builds.contains(&hex::encode(id)));
+                let sought =
+                    build_id.as_ref().map_or(!self.builds.is_empty(), |id| self.builds.contains(&hex::encode(id)));
                 self.by_pid.entry(pid).and_modify(|target| target.loaded = Instant::now());
                 if sought || self.parents.contains(&pid) {
                     self.parents.insert(pid);
@@ -169,7 +170,10 @@ impl Targets {
             }
             (target.look, target.cut_short) = (look, None);
         } else if self.events.follow(pid).is_ok() {
-            self.by_pid.insert(pid, Target { look, work: None, cut_short: None, failures: HashMap::new(), loaded: now, changed: now });
+            self.by_pid.insert(
+                pid,
+                Target { look, work: None, cut_short: None, failures: HashMap::new(), loaded: now, changed: now },
+            );
         }
         if let Some(target) = self.by_pid.get(&pid).filter(|target| target.is_loading()) {
             let delay = Duration::from_micros(500) + target.loaded.elapsed() / 4;

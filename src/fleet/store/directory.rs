@@ -86,9 +86,10 @@ impl Store for Directory {
 
     fn remove(&self, shelf: Shelf, key: &str) -> Result<()> {
         self.change(shelf, key, |path| {
-            Ok(if path.exists() {
-                fs::remove_file(path)?
-            })
+            if path.exists() {
+                fs::remove_file(path)?;
+            }
+            Ok(())
         })
     }
 
