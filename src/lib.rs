@@ -12,6 +12,7 @@ pub mod elf;
 pub mod fleet;
 pub mod launch;
 pub mod live;
+pub mod loader;
 mod locate;
 pub mod plan;
 pub mod program;

@@ -100,6 +100,12 @@ pub struct Image {
     pub imports: Vec<Import>,
     /// The patch's `DT_NEEDED` names that the module lacks. Load them if an import is not found.
     pub libraries: Vec<String>,
+    /// Absolute folders in which `libraries` are sought first: the patch's `DT_RUNPATH`.
+    pub search_path: Vec<String>,
+    /// Libraries for the system's loader, dependencies first. Imports are sought in them before all else.
+    pub unpacked: Vec<Unpacked>,
+    /// The unwinder that is linked into the module, which a stripped copy would not reveal.
+    pub unwinder: Option<Unwinder>,
     pub variables: Vec<Variable>,
     /// All code in the image, sorted by address.
     pub functions: Vec<Function>,
@@ -199,6 +205,24 @@ pub struct Variable {
     pub layout: Digest,
     /// Its place in the image, if no earlier version has it.
     pub span: Span,
+}
+
+/// A library that travels inside the patch, and is written to a private folder to be loaded.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unpacked {
+    pub name: String,
+    pub bytes: Vec<u8>,
+}
+
+/// How an unwinder is told of new code. Addresses are those of the file that holds the unwinder.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Unwinder {
+    /// libgcc's `__register_frame_info`, which takes a whole table.
+    Gcc(FileAddress),
+    /// LLVM's `__register_frame`, which takes one record at a time.
+    Llvm(FileAddress),
+    /// The linker has dropped that function.
+    Sealed,
 }
 
 /// A named piece of the image's code.

@@ -11,8 +11,7 @@ use std::time::Duration;
 
 /// Leaf functions keep data this far below the stack pointer.
 const RED_ZONE: u64 = 128;
-/// The stack that [`Script::call`] may use.
-const CALL_ROOM: u64 = 2048;
+
 /// How much of an idle stack's far end a frame may use.
 const SPARE_ROOM: u64 = 32 << 10;
 /// Only a frozen or starved thread takes this long over a script that calls no library.
@@ -103,7 +102,7 @@ impl Stopped<'_> {
             }
         };
         let frame = Frame::below(top, script, saved);
-        let lowest = frame.start - if script.has_calls() { CALL_ROOM } else { 0 };
+        let lowest = frame.start - script.stack_room;
         // Reading below the main stack makes it grow, and reading a guard region fails.
         let fits = lowest >= stack.start || (is_main && Mapping::holding(mappings, lowest).is_none());
         (fits && process.read_u64(lowest).is_ok()).then_some(frame)

@@ -22,6 +22,7 @@ pub struct Script {
     pub(crate) data: Vec<u8>,
     pub(crate) library: Option<Library>,
     declared: Vec<i64>,
+    pub(crate) stack_room: u64,
 }
 
 /// One step of a script; as an argument, its result.
@@ -69,18 +70,18 @@ impl Script {
         Self::default()
     }
 
-    /// A script of calls into the target's libraries. They run on a stack of their own.
-    pub fn library_calls(library: Library, calls: &[(Address, Vec<Arg>)], data: Self) -> (Self, Vec<Step>) {
-        let mut script = Self { library: Some(library), ..data };
+    /// Adds calls into the target's libraries, which run on a stack of their own.
+    pub fn library_calls(&mut self, library: Library, calls: &[(Address, Vec<Arg>)]) -> Vec<Step> {
+        self.library = Some(library);
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_STACK;
         let access = libc::PROT_READ | libc::PROT_WRITE;
         let arguments = [0.into(), CALL_STACK.into(), access.into(), flags.into(), (-1).into()];
-        let stack = script.syscall(libc::SYS_mmap, &arguments);
-        script.syscall(libc::SYS_mprotect, &[stack.into(), CALL_STACK_GUARD.into(), libc::PROT_NONE.into()]);
-        let steps: Vec<_> = calls.iter().map(|(function, arguments)| script.call(*function, arguments)).collect();
-        steps.iter().for_each(|step| script.steps[step.0].stack = Some(stack));
-        script.syscall(libc::SYS_munmap, &[stack.into(), CALL_STACK.into()]);
-        (script, steps)
+        let stack = self.syscall(libc::SYS_mmap, &arguments);
+        self.syscall(libc::SYS_mprotect, &[stack.into(), CALL_STACK_GUARD.into(), libc::PROT_NONE.into()]);
+        let steps: Vec<_> = calls.iter().map(|(function, arguments)| self.call(*function, arguments)).collect();
+        steps.iter().for_each(|step| self.steps[step.0].stack = Some(stack));
+        self.syscall(libc::SYS_munmap, &[stack.into(), CALL_STACK.into()]);
+        steps
     }
 
     /// A pointer to a copy of `bytes` on the borrowed thread's stack, so keep them few.
@@ -100,9 +101,15 @@ impl Script {
         self.push(Action::Syscall(number), arguments)
     }
 
-    /// Calls code that uses no library and little stack. A fault in it is caught.
+    /// Calls code that takes no lock and uses little stack. A fault in it is caught.
     pub fn call(&mut self, function: Address, arguments: &[Arg]) -> Step {
+        self.needs_stack(2048);
         self.push(Action::Call(function), arguments)
+    }
+
+    /// Declares that a call may use this much of the borrowed thread's stack.
+    pub fn needs_stack(&mut self, bytes: u64) {
+        self.stack_room = self.stack_room.max(bytes);
     }
 
     /// Skips `step` if `earlier` fails.

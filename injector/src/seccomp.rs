@@ -3,11 +3,12 @@
 
 use crate::ptrace::{self, Tracee};
 use crate::status::Status;
-use crate::{Error, Tid, restart};
+use crate::{Error, Stop, Tid, Tracer, restart};
 use anyhow::Result;
 use libc::{sock_filter, user_regs_struct};
 use nix::errno::Errno;
 use std::fs;
+use std::time::Duration;
 
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 
@@ -50,6 +51,25 @@ pub(crate) fn clear(tracee: Tracee, calls: &[Planned], open_ended: bool) -> Resu
         "its seccomp filter might kill it for the system calls that hotfix needs",
         "run hotfix as root, outside any container or sandbox, so that it can read or suspend the filter",
     ))
+}
+
+impl Tracer {
+    /// Whether every thread may make this system call, with any arguments, long after we have gone.
+    pub fn allows(&self, number: i64, timeout: Duration) -> Result<bool> {
+        for tid in self.process().threads()? {
+            let Some(status) = Status::of(tid).ok().filter(is_filtered) else { continue };
+            if has_only_our_filters(tid, &status) {
+                ptrace::rehearse(number);
+                continue;
+            }
+            match self.stop(tid, timeout)? {
+                Stop::Stopped(thread) if proves(thread.tracee, &[Planned::any(number)]) => {}
+                Stop::Gone => {}
+                _ => return Ok(false),
+            }
+        }
+        Ok(true)
+    }
 }
 
 /// Whether the thread may call `restart_syscall`, which few hand-written filters think of.

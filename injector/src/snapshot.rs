@@ -79,7 +79,8 @@ impl Walker {
             Activity::Gone => Look::Gone,
             Activity::Running => Look::Running,
             Activity::Asleep { syscall, sp, pc } => {
-                let snapshot = self.copy(tid, pc, sp, syscall, None)?;
+                self.learn_of(sp)?;
+                let snapshot = self.copy(tid, pc, sp, syscall, None);
                 if turns.is_some() && task.turns() == turns { Look::Asleep(snapshot) } else { Look::Running }
             }
         })
@@ -87,20 +88,27 @@ impl Walker {
 
     /// The same for a stopped thread, to be scanned when its stack cannot be walked.
     pub fn snapshot(&mut self, thread: &Stopped) -> Result<Snapshot> {
+        self.learn_of(thread.sp())?;
+        Ok(self.snapshot_as_known(thread))
+    }
+
+    /// The same, but a stack that is newer than the walker's mappings is left in doubt.
+    pub fn snapshot_as_known(&self, thread: &Stopped) -> Snapshot {
         self.copy(thread.tid(), thread.pc(), thread.sp(), thread.syscall(), Some(thread.thread_pointer()))
     }
 
+    fn learn_of(&mut self, sp: Address) -> Result<()> {
+        if Mapping::holding(&self.mappings, sp).is_none() { self.refresh() } else { Ok(()) }
+    }
+
     fn copy(
-        &mut self,
+        &self,
         tid: Tid,
         pc: Address,
         sp: Address,
         syscall: Option<Syscall>,
         thread_pointer: Option<Address>,
-    ) -> Result<Snapshot> {
-        if Mapping::holding(&self.mappings, sp).is_none() {
-            self.refresh()?;
-        }
+    ) -> Snapshot {
         let own = |tls| own_stack(&self.mappings, tid == self.process.pid(), sp, tls);
         let stack = match thread_pointer.or_else(|| self.process.thread_pointer(tid)) {
             Some(tls) => own(tls),
@@ -111,6 +119,6 @@ impl Walker {
         let mut stack = vec![0; len as usize];
         let read = self.process.read_some(sp, &mut stack);
         stack.truncate(read);
-        Ok(Snapshot { pc, sp, syscall, whole: base == Some(sp + read as u64), stack })
+        Snapshot { pc, sp, syscall, whole: base == Some(sp + read as u64), stack }
     }
 }

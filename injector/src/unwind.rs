@@ -93,8 +93,9 @@ pub(crate) fn walk<'a>(
                 if !is_return_address {
                     handler_frames = depth;
                 }
-                // Only a signal can lead to another stack; a call always leads up the same one.
-                if !is_return_address || caller[SP] > registers[SP] {
+                // Only a signal can lead to another stack. A call leads up the same one, or stays
+                // level if the return address is kept off the stack.
+                if !is_return_address || (caller[SP] >= registers[SP] && caller != registers) {
                     registers = caller;
                     continue;
                 }

@@ -14,6 +14,7 @@ pub struct Walker {
     pub(crate) mappings: Vec<Mapping>,
     /// Found on first use: a scan needs none.
     modules: OnceCell<Vec<ModuleTables>>,
+    entry: OnceCell<Option<u64>>,
     added: Vec<AddedTable>,
     aliases: HashMap<Address, Address>,
 }
@@ -48,6 +49,7 @@ impl Walker {
             process: process.clone(),
             mappings,
             modules: OnceCell::new(),
+            entry: OnceCell::new(),
             added: Vec::new(),
             aliases: HashMap::new(),
         }
@@ -122,7 +124,14 @@ impl Walker {
             let site = alias.copied().unwrap_or(frame.site());
             Some((self.find(site)?, site))
         };
-        unwind::walk(registers, find, read)
+        let mut stack = unwind::walk(registers, find, read);
+        // The program's entry is the base of the main stack, though musl gives it no table that says so.
+        let at_entry = |frame: &Frame| {
+            let entry = self.entry.get_or_init(|| self.process.auxiliary(libc::AT_ENTRY).ok().flatten());
+            entry.is_some_and(|entry| frame.site() - Address(entry) < 16)
+        };
+        stack.complete = stack.complete || stack.frames.last().is_some_and(at_entry);
+        stack
     }
 
     fn find(&self, pc: Address) -> Option<Entry<'_>> {

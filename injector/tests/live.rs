@@ -102,7 +102,8 @@ fn a_library_call_that_misbehaves_is_cut_short() {
         let timeout = if how < 5 { PATIENCE } else { Duration::from_millis(200) };
         let library =
             Library { errno_location: Some(errno_location), exits: vec![exit], timeout, ..Library::default() };
-        let (script, _) = Script::library_calls(library, &[(misbehave, vec![how.into()])], Script::new());
+        let mut script = Script::new();
+        script.library_calls(library, &[(misbehave, vec![how.into()])]);
         for &tid in &subject.threads[1..4] {
             let outcome = subject.on(tid, |thread| thread.run(&script).map(|_| "returned".to_owned()));
             let said = outcome.unwrap_or_else(|error| error.downcast::<Error>().unwrap().to_string());

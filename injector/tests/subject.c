@@ -12,7 +12,7 @@
 #include <time.h>
 #include <unistd.h>
 
-static _Atomic long faults;
+static _Atomic long faults, computing;
 
 long add(long a, long b)
 {
@@ -38,7 +38,7 @@ static void on_exit_(void) { faults++; }
 
 static void *compute(void *unused)
 {
-    for (;;) {
+    for (;; computing = 1) {
         long seen;
         errno = 77;
         __asm__ volatile("movq %1, %%xmm7; movq %1, -128(%%rsp); mov $100000, %%ecx; std; 1: dec %%ecx; jnz 1b;"
@@ -81,6 +81,8 @@ int main(void)
     atexit(on_exit_);
     for (int i = 0; i < 4; i++)
         pthread_create(&(pthread_t){0}, NULL, threads[i], NULL);
+    while (!computing)
+        usleep(100);
     setvbuf(stdout, NULL, _IOLBF, 0);
     printf("%lu %lu %lu %lu\n", (long)add, (long)misbehave, (long)__errno_location, (long)exit);
     for (char line[8]; fgets(line, sizeof line, stdin);)

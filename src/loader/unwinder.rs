@@ -1,0 +1,118 @@
+//! Telling the target's unwinders of an image, so that exceptions, panics, cancellation and
+//! backtraces pass through its frames.
+
+use super::libraries::{Wanted, find_library};
+use super::runtime::{Runtime, blame};
+use super::scope::{Lifetime, Member, Scope};
+use crate::address::FileAddress;
+use crate::elf::Symbols;
+use crate::plan::{Image, Unwinder};
+use crate::refusal::{Rule, Violation};
+use anyhow::Result;
+use hotfix_injector::{Address, Module, PAGE, Script, Tracer};
+use std::ops::Range;
+
+/// Twice the size of libgcc's `struct object`.
+const RECORD_SIZE: u64 = 128;
+const CALLS_AT_ONCE: usize = 16;
+const LIBGCC: &str = "libgcc_s.so.1";
+
+/// The unwinder that a file holds, if any, by its symbols.
+pub fn unwinder_in(symbols: &Symbols) -> Option<Unwinder> {
+    identify(|name| symbols.all().iter().find(|symbol| symbol.name == name).map(|symbol| symbol.span.start))
+}
+
+fn identify(find: impl Fn(&str) -> Option<FileAddress>) -> Option<Unwinder> {
+    find("_Unwind_RaiseException")?;
+    // LLVM's unwinder has libgcc's names too, but with other meanings.
+    let is_llvm = find("unw_init_local").or_else(|| find("__unw_init_local")).is_some();
+    let found = match is_llvm {
+        true => find("__register_frame").map(Unwinder::Llvm),
+        false => find("__register_frame_info").map(Unwinder::Gcc),
+    };
+    Some(found.unwrap_or(Unwinder::Sealed))
+}
+
+fn unwinder_of(member: &Member) -> Option<Unwinder> {
+    let bias = member.module().bias;
+    let exported = identify(|name| member.exports.address(name).map(|address| FileAddress(address - bias)));
+    if let Some(unwinder) = exported {
+        // A library that exports an unwinder with no way to register, as libunwind.so.8 does, is not the one in use.
+        return Some(unwinder).filter(|&unwinder| unwinder != Unwinder::Sealed);
+    }
+    // Sorting a symbol table costs far more than searching its strings.
+    let binary = member.binary()?;
+    memchr::memmem::find(binary.contents(binary.section(".strtab")?), b"_Unwind_RaiseException\0")?;
+    unwinder_in(&Symbols::read(binary))
+}
+
+/// Each unwinder of a process, with the bias of its module.
+pub struct Unwinders(Vec<(Address, Unwinder)>);
+
+impl Unwinders {
+    pub fn find(scope: &Scope, module: &Module, image: &Image) -> Result<Self, Box<Violation>> {
+        let mut found = Vec::new();
+        for member in scope.members.iter().filter(|_| !image.eh_frame.is_empty()) {
+            let is_home = member.module().range == module.range;
+            match image.unwinder.filter(|_| is_home).or_else(|| unwinder_of(member)) {
+                Some(Unwinder::Sealed) if is_home => return Err(sealed(module).into()),
+                // The private unwinder of some plug-in sees only that plug-in's exceptions.
+                Some(_) if member.lifetime == Lifetime::Unknown && !member.is_called(LIBGCC.as_bytes()) => {}
+                unwinder => found.extend(unwinder.map(|unwinder| (member.module().bias, unwinder))),
+            }
+        }
+        Ok(Self(found))
+    }
+
+    /// `scratch` is a zeroed page that stays.
+    pub fn register(&self, runtime: &Runtime, eh_frame: Range<Address>, scratch: Address) -> Result<()> {
+        let mut calls = Vec::new();
+        for (&(bias, unwinder), offset) in self.0.iter().zip((0..PAGE).step_by(RECORD_SIZE as usize)) {
+            match unwinder {
+                Unwinder::Gcc(at) => calls.push((bias + at.0, vec![eh_frame.start.into(), (scratch + offset).into()])),
+                Unwinder::Llvm(at) => {
+                    let table =
+                        runtime.scope.process.read_vec(eh_frame.start, (eh_frame.end - eh_frame.start) as usize)?;
+                    calls.extend(
+                        function_records(&table).map(|offset| (bias + at.0, vec![(eh_frame.start + offset).into()])),
+                    );
+                }
+                Unwinder::Sealed => {}
+            }
+        }
+        let registered =
+            calls.chunks(CALLS_AT_ONCE).try_for_each(|batch| runtime.call_all(Script::new(), batch).map(drop));
+        registered.map_err(|error| blame("registering the patch with the unwinder", error))
+    }
+}
+
+/// The offsets of the FDEs in an `.eh_frame`.
+fn function_records(table: &[u8]) -> impl Iterator<Item = u64> {
+    let word = |at: usize| Some(u32::from_le_bytes(*table.get(at..)?.first_chunk()?)).filter(|&word| word != 0);
+    let records = std::iter::successors(Some(0), move |&at| Some(at + 4 + word(at)? as usize));
+    records.filter(move |&at| word(at).and(word(at + 4)).is_some()).map(|at| at as u64)
+}
+
+/// glibc loads its unwinder only when `backtrace` is first called, and by then we are gone. For a
+/// program that may call it, loads the unwinder now; returns the new scope if that worked.
+///
+/// Cancellation needs no such care. Code with clean-ups in its unwind tables has loaded the unwinder
+/// already, and glibc runs the others when the unwinder finds no table.
+pub fn load_if_wanted(tracer: &Tracer, scope: &Scope, module: &Module, image: &Image) -> Option<Scope> {
+    let absent = !image.eh_frame.is_empty() && !scope.members.iter().any(|member| member.is_called(LIBGCC.as_bytes()));
+    let mut users =
+        scope.members.iter().filter(|member| member.module().is_executable || member.module().range == module.range);
+    let wanted = absent
+        && (image.imports.iter().any(|import| import.name == "backtrace")
+            || users.any(|member| member.exports.imports("backtrace")));
+    find_library(&wanted.then(|| scope.process.root())?, &[], LIBGCC)?;
+    Wanted::local(LIBGCC.into()).open(&Runtime::new(tracer, scope)).ok()?;
+    scope.read_again().ok()
+}
+
+fn sealed(module: &Module) -> Violation {
+    let name = module.name();
+    Violation::new(Rule::Target, &name, format!("cannot be made known to the unwinder that is linked into {name}"))
+        .because("An exception or a panic that reached patched code would end the process.")
+        .advise("Link the program with -Wl,--undefined=__register_frame, or with a shared unwinder.")
+}
