@@ -124,5 +124,5 @@ def etcd(bench: Bench) -> None:
         get = ["etcdctl", f"--endpoints={address}", "get", "/hotfix/reports/0", "--print-value-only"]
         report = subprocess.check_output(get).strip()
         add_reports(address, report, 10_000 - nodes)
-        rows = bench.medians(lambda: {"fleet": bench.weigh("fleet", *store)})
+        rows = bench.medians(lambda: {"fleet": bench.hotfix("fleet", *store)})
         bench.show("10,000 reports", rows | {"one report": {"bytes": len(report)}})
