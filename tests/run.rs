@@ -57,7 +57,9 @@ fn starts_patched_even_when_stripped(header: &str) {
 
 #[test]
 fn finds_main_in_each_kind_of_program() {
-    ["", "//: link -no-pie", "//: link -static", "//: link -static-pie"].into_iter().for_each(starts_patched_even_when_stripped);
+    ["", "//: link -no-pie", "//: link -static", "//: link -static-pie"]
+        .into_iter()
+        .for_each(starts_patched_even_when_stripped);
 }
 
 #[test]

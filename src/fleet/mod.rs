@@ -17,3 +17,12 @@ pub mod report;
 pub mod rollout;
 pub mod store;
 mod trust;
+
+/// Starts a thread without which the daemon would go on deaf. If it panics the process ends, and can be restarted.
+fn spawn_vital(body: impl FnOnce() + Send + 'static) {
+    std::thread::spawn(|| {
+        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).is_err() {
+            std::process::exit(1);
+        }
+    });
+}

@@ -117,9 +117,13 @@ impl Link {
         let Shared { options, state, audit, .. } = &*self.shared;
         let (orders, trust) = (self.catalog.orders()?, Trust::read(options.trust.as_deref())?);
         (self.stale, self.incomplete, self.next_lead) = (false, false, Instant::now());
-        let rejections = self
-            .ledger
-            .update(&orders, &trust, |new| state.fetch(new, &self.catalog).inspect_err(|_| self.incomplete = true));
+        let mut fetched = Vec::new();
+        let rejections = self.ledger.update(&orders, &trust, |new| {
+            fetched.push(new.clone());
+            state.fetch(new, &self.catalog).inspect_err(|_| self.incomplete = true)
+        });
+        fetched.retain(|new| self.ledger.deployments.iter().all(|kept| kept.id != new.id));
+        fetched.iter().for_each(|ended_at_once| state.discard(ended_at_once));
         for rejection in rejections.iter().filter(|rejection| !self.rejections.contains(rejection)) {
             audit.log(Entry::new("refuse-record", rejection.claimed.as_ref(), &rejection.reason));
         }

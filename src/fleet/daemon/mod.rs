@@ -20,7 +20,7 @@ use super::report::Report;
 use super::rollout::{Crash, Ending, Rollout};
 use super::store::{Holder, Location};
 use super::trust::Trust;
-use super::{files, metrics};
+use super::{files, metrics, spawn_vital};
 use anyhow::{Result, ensure};
 use duty::Duty;
 use link::{Link, News};
@@ -118,7 +118,7 @@ pub fn run(options: Options) -> Result<Infallible> {
     daemon.start_afresh();
     // The first report must tell of the processes as they are.
     daemon.converge();
-    std::thread::spawn(move || Link::new(shared, catalog, sender, ledger).run(link_inbox, link));
+    spawn_vital(move || Link::new(shared, catalog, sender, ledger).run(link_inbox, link));
     daemon.serve(&inbox)
 }
 

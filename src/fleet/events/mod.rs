@@ -100,7 +100,7 @@ impl Events {
         };
         let shared = Arc::new(Shared { epoll, followed: Mutex::default() });
         let mut listener = Listener { shared: shared.clone(), rings, connector };
-        std::thread::spawn(move || std::iter::repeat_with(|| listener.wait()).for_each(deliver));
+        super::spawn_vital(move || std::iter::repeat_with(|| listener.wait()).for_each(deliver));
         Ok(Self { shared, coverage })
     }
 

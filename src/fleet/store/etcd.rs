@@ -41,8 +41,8 @@ pub struct Etcd {
     members: Vec<String>,
     prefix: String,
     user: Option<(String, PathBuf)>,
-    /// The member that answered last.
-    current: Cell<usize>,
+    /// How often a member has been passed over, which also tells whose turn it is.
+    failovers: Cell<usize>,
     token: RefCell<Option<String>>,
     claims: HashSet<String>,
     watch: Option<(usize, JoinHandle<()>)>,
@@ -99,7 +99,7 @@ impl Etcd {
             members,
             prefix: format!("/{prefix}/"),
             user: credentials.user.clone(),
-            current: Cell::new(0),
+            failovers: Cell::new(0),
             token: RefCell::new(None),
             claims: HashSet::new(),
             watch: None,
@@ -114,8 +114,12 @@ impl Etcd {
         BASE64_STANDARD.encode(self.path(shelf, key))
     }
 
+    fn member(&self) -> &str {
+        &self.members[self.failovers.get() % self.members.len()]
+    }
+
     fn request(&self, method: &str) -> RequestBuilder<WithBody> {
-        let request = self.agent.post(format!("{}/v3/{method}", self.members[self.current.get()]));
+        let request = self.agent.post(format!("{}/v3/{method}", self.member()));
         // A member that is cut off from the others then fails at once, and ends its watches.
         let request = request.header("Grpc-Metadata-hasleader", "true");
         match &*self.token.borrow() {
@@ -165,7 +169,7 @@ impl Etcd {
             let mut electing = false;
             failures.clear();
             for _ in &self.members {
-                let member = &self.members[self.current.get()];
+                let member = self.member();
                 let error = match self.post_as_user(method, &body) {
                     Ok(reply) => return Ok(reply),
                     Err(error) => error,
@@ -175,7 +179,7 @@ impl Etcd {
                 }
                 electing |= code(&error).is_some();
                 failures.push(format!("{member}: {error:#}"));
-                self.current.set((self.current.get() + 1) % self.members.len());
+                self.failovers.set(self.failovers.get() + 1);
             }
             if !electing {
                 break;
@@ -274,8 +278,8 @@ impl Store for Etcd {
     }
 
     fn watch(&mut self, notify: &Notify) -> Result<()> {
-        // A watch on a member that has stopped answering may never notice.
-        if self.watch.as_ref().is_some_and(|(member, thread)| *member == self.current.get() && !thread.is_finished()) {
+        // A watch may never notice that its connection was cut, so any failure since it began ends it.
+        if self.watch.as_ref().is_some_and(|(then, thread)| *then == self.failovers.get() && !thread.is_finished()) {
             return Ok(());
         }
         // This finds a member that answers, and renews the token.
@@ -293,7 +297,7 @@ impl Store for Etcd {
             notify();
             replies.map_while(Result::ok).take_while(goes_on).for_each(|_| notify());
         });
-        self.watch = Some((self.current.get(), thread));
+        self.watch = Some((self.failovers.get(), thread));
         Ok(())
     }
 }
