@@ -1,4 +1,4 @@
-//! Compiles the agent as a freestanding shared object, which the library then includes.
+//! Compiles the agent and the probes as freestanding shared objects, which the library then includes.
 
 use std::env;
 use std::path::PathBuf;
@@ -18,9 +18,15 @@ const OPTIONS: [&str; 9] = [
 ];
 
 fn main() {
+    compile("agent", "lib.rs");
+    compile("probes", "probes.rs");
+}
+
+/// Makes `name.so` from the crate root `root`, laid out by `name.ld`.
+fn compile(name: &str, root: &str) {
     let variable = |name| env::var_os(name).unwrap_or_else(|| panic!("cargo does not set {name}"));
     let agent = PathBuf::from(variable("DEP_HOTFIX_AGENT_ROOT"));
-    let (sources, script) = (agent.join("src"), agent.join("agent.ld"));
+    let (sources, script) = (agent.join("src"), agent.join(name).with_extension("ld"));
     println!("cargo::rerun-if-changed={}", sources.display());
     println!("cargo::rerun-if-changed={}", script.display());
 
@@ -33,9 +39,9 @@ fn main() {
         .args(OPTIONS.iter().flat_map(|option| ["-C", option]))
         .arg(format!("-Clink-arg=-T{}", script.display()))
         .arg(format!("--remap-path-prefix={}=agent", agent.display()))
-        .arg(sources.join("lib.rs"))
+        .arg(sources.join(root))
         .arg("-o")
-        .arg(PathBuf::from(variable("OUT_DIR")).join("agent.so"))
+        .arg(PathBuf::from(variable("OUT_DIR")).join(name).with_extension("so"))
         .status();
     assert!(status.expect("cannot run rustc").success(), "the agent does not compile");
 }

@@ -7,6 +7,8 @@
 
 mod control;
 mod pin;
+#[cfg(not(in_target))]
+pub mod probe;
 mod store;
 
 #[cfg(in_target)]
