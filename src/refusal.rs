@@ -5,14 +5,14 @@ use serde::{Deserialize, Serialize};
 use std::fmt;
 
 /// Travels inside an `anyhow::Error`; the command line turns it into exit 3.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Refusal {
     /// The patch's name.
     pub patch: String,
     pub violations: Vec<Violation>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Rule {
     Signature,
@@ -38,7 +38,7 @@ pub enum Rule {
     Quarantined,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Violation {
     pub rule: Rule,
     /// The function, variable or type at fault, as the source spells it.
@@ -63,14 +63,14 @@ pub struct Place {
 }
 
 /// Old and new, side by side.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Comparison {
     /// What the rows are keyed by, such as "offset" or "parameter".
     pub key: String,
     pub rows: Vec<Row>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Row {
     pub key: String,
     pub running: String,

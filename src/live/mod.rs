@@ -1,27 +1,38 @@
 //! From a plan to a switched process, and back. docs/safety.md explains the protocol.
+//!
+//! | layer | files |
+//! |---|---|
+//! | commands | `attach`, `detach`, `status`, with `stack` for the rules and `image` for a patch's memory |
+//! | the switch | `switch`, `drain`, `records`, `old_code`, `lookout` |
+//! | redirecting, shared with probes | `redirect`, `reroute`, `store`, `stop_all`, `x86` |
+//! | the journal | `session`, `journal`, `ledger`, `heap`, `agent` |
 
-mod pending;
+mod agent;
+mod attach;
+mod detach;
+mod drain;
+mod heap;
+mod image;
+mod journal;
+pub(crate) mod ledger;
+mod lookout;
+mod old_code;
+mod ranges;
+mod records;
+mod redirect;
 mod report;
+mod reroute;
+mod session;
+mod stack;
+mod status;
+mod stop_all;
+mod store;
+mod straggler;
+mod switch;
+mod x86;
 
-pub use pending::{attach, detach, status};
+pub use attach::{Request, attach};
+pub use detach::detach;
 pub use report::{Attached, Busy, Detached, Outcome, PatchState, PatchStatus, Straggler, Unfinished};
-
-use std::ffi::OsString;
-use std::time::Duration;
-
-/// How to attach a plan.
-#[derive(Clone, Debug)]
-pub struct Request {
-    /// The patch's name: its file's name.
-    pub name: OsString,
-    /// How long to wait for calls in progress.
-    pub timeout: Duration,
-    /// Do not wait: calls in progress go on in old code, and call into new.
-    pub allow_active: bool,
-    /// For `hotfix_on_attach`.
-    pub arg: Option<OsString>,
-    /// Check all that can be checked, and change nothing.
-    pub dry_run: bool,
-    /// Record the patch as the daemon's rather than as attached by hand.
-    pub deployed: bool,
-}
+pub(crate) use session::{Session, enter};
+pub use status::{ledger, status};

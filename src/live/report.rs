@@ -1,12 +1,12 @@
 //! What a change did, what is in force, and the two ways in which a thread can hold a change up.
 
 use crate::text::Plain;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
 /// The result of [`attach`](super::attach).
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Attached {
     pub outcome: Outcome,
     /// Functions that run the patch's code.
@@ -14,13 +14,13 @@ pub struct Attached {
     /// Functions that another patch, or an earlier version, had replaced and that run the original again.
     pub restored: Vec<String>,
     /// The longest time for which any thread was held.
-    #[serde(rename = "longest_pause_ns", serialize_with = "nanoseconds")]
+    #[serde(rename = "longest_pause_ns", with = "nanoseconds")]
     pub longest_pause: Duration,
     /// Whether some entry could be rewritten only with all threads stopped.
     pub stopped_all: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Outcome {
     #[default]
@@ -34,14 +34,16 @@ pub enum Outcome {
 }
 
 /// The result of [`detach`](super::detach).
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Detached {
     /// The patches that came off, oldest first; empty if there was nothing to do.
     pub patches: Vec<String>,
     /// Functions that run other code than before.
     pub functions: Vec<String>,
+    /// How many functions had a probe that was removed.
+    pub probes: usize,
     /// The longest time for which any thread was held.
-    #[serde(rename = "longest_pause_ns", serialize_with = "nanoseconds")]
+    #[serde(rename = "longest_pause_ns", with = "nanoseconds")]
     pub longest_pause: Duration,
 }
 
@@ -80,7 +82,7 @@ pub enum PatchState {
 }
 
 /// A thread that is in a call of a function that is being switched.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Straggler {
     pub tid: i32,
     /// The thread's name.
@@ -92,15 +94,15 @@ pub struct Straggler {
 }
 
 /// A thread stayed in a replaced function, and no new code ran. Travels inside an `anyhow::Error`; exit 4.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Busy {
     pub threads: Vec<Straggler>,
-    #[serde(rename = "timeout_ns", serialize_with = "nanoseconds")]
+    #[serde(rename = "timeout_ns", with = "nanoseconds")]
     pub timeout: Duration,
 }
 
 /// New calls run new code, but a thread is still in an old call. Travels inside an `anyhow::Error`; exit 5.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Unfinished {
     pub threads: Vec<Straggler>,
 }
@@ -156,8 +158,17 @@ fn list(f: &mut fmt::Formatter, threads: &[Straggler]) -> fmt::Result {
     writeln!(f)
 }
 
-fn nanoseconds<S: Serializer>(duration: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_u64(duration.as_nanos() as u64)
+mod nanoseconds {
+    use serde::{Deserialize, Deserializer, Serializer};
+    use std::time::Duration;
+
+    pub fn serialize<S: Serializer>(duration: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_u64(duration.as_nanos() as u64)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+        u64::deserialize(deserializer).map(Duration::from_nanos)
+    }
 }
 
 fn rfc3339<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
