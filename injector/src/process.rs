@@ -98,6 +98,20 @@ impl Process {
         Ok(Mapping::parse_all(&self.read_proc("maps")?))
     }
 
+    /// The same, if hotfix has mapped something under `label`. It costs much less if not.
+    pub fn mappings_if_labelled(&self, label: &str) -> Result<Option<Vec<Mapping>>> {
+        let (text, name) = (self.read_proc("maps")?, format!("/memfd:{}{label} ", crate::mapping::LABEL_PREFIX));
+        Ok(memchr::memmem::find(&text, name.as_bytes()).map(|_| Mapping::parse_all(&text)))
+    }
+
+    /// Where the heap begins, or will once the program asks for one.
+    pub fn first_break(&self) -> Result<Address> {
+        // `start_brk` is the 47th field, and the name that ends at the last parenthesis is the second.
+        let stat = String::from_utf8_lossy(&self.read_proc("stat")?).into_owned();
+        let field = stat.rsplit_once(") ").and_then(|(_, rest)| rest.split(' ').nth(47 - 3)?.parse().ok());
+        field.map(Address).with_context(|| format!("cannot find the heap of process {}", self.pid))
+    }
+
     /// The ELF files that are loaded: the executable first, then by address.
     pub fn modules(&self) -> Result<Vec<Module>> {
         self.modules_in(&self.mappings()?)
@@ -119,7 +133,7 @@ impl Process {
     }
 
     /// How many threads it has, counting a main thread that has exited. Much quicker than a listing.
-    pub(crate) fn thread_count(&self) -> Option<usize> {
+    pub fn thread_count(&self) -> Option<usize> {
         let folder = std::fs::metadata(format!("/proc/{}/task", self.pid)).ok()?;
         (folder.nlink() as usize).checked_sub(2)
     }

@@ -232,7 +232,5 @@ pub fn host_name() -> String {
 }
 
 fn author() -> String {
-    let uid = nix::unistd::getuid();
-    let user = std::env::var("SUDO_USER").ok().or_else(|| Some(nix::unistd::User::from_uid(uid).ok()??.name));
-    format!("{}@{}", user.unwrap_or(uid.to_string()), host_name())
+    format!("{}@{}", crate::live::user(), host_name())
 }

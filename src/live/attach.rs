@@ -1,10 +1,10 @@
 //! Putting a plan in force.
 
+use super::image::Candidate;
 use super::ledger::{Ledger, Patch};
 use super::redirect::{self, Obstacle, Pristine};
 use super::x86::Function;
-use super::{Attached, Outcome, Session, enter, image, status};
-use crate::loader::Prepared;
+use super::{Attached, Outcome, Session, enter, status};
 use crate::plan::{Digest, Original, Plan};
 use crate::refusal::{Refusal, Rule, Violation};
 use anyhow::Result;
@@ -34,19 +34,25 @@ pub struct Request {
 /// The error may hold a [`Refusal`], [`Busy`](super::Busy) or [`Unfinished`](super::Unfinished).
 pub fn attach(process: &Process, module: &Module, plan: &Plan, request: &Request) -> Result<Attached> {
     let name = request.name.to_string_lossy();
-    let attachment = Attachment { process, module, plan, request, digest: plan.digest(), user: crate::text::user() };
+    let attachment = Attachment { process, module, plan, request, digest: plan.digest(), user: user() };
     if plan.build_id != module.build_id {
         return Err(other_build(module, plan).refuse(&name));
     }
-    let prepared = Prepared::new(process, module, &plan.image, &name)?;
     if request.dry_run {
         return attachment.rehearse();
     }
-    enter(process, request.timeout, |session| attachment.carry_out(session, &prepared)).map_err(|error| {
+    enter(process, request.timeout, |session| attachment.carry_out(session)).map_err(|error| {
         let Some(Error::Unsafe { reason, advice }) = error.downcast_ref() else { return error };
         let violation = Violation::new(Rule::Target, &*name, format!("cannot be loaded safely: {reason}"));
         violation.advise(format!("To go on, {advice}.")).refuse(&name)
     })
+}
+
+/// Who is running hotfix, even through sudo: the login name, or else the user id.
+pub fn user() -> String {
+    let uid = nix::unistd::getuid();
+    let name = std::env::var("SUDO_USER").ok().or_else(|| Some(nix::unistd::User::from_uid(uid).ok()??.name));
+    name.unwrap_or(uid.to_string())
 }
 
 struct Attachment<'a> {
@@ -63,8 +69,7 @@ struct Checked<'a> {
     functions: Vec<(&'a Original, Function)>,
     /// What will be in force, but for the new patch's image, which is yet to be chosen.
     patches: Vec<Patch>,
-    /// Where each of the plan's variables is, if an earlier version has it.
-    inherited: Vec<Option<Address>>,
+    candidate: Candidate<'a>,
     report: Attached,
 }
 
@@ -78,20 +83,19 @@ impl<'a> Attachment<'a> {
         Ok(Attached { outcome: Outcome::DryRun, ..report })
     }
 
-    fn carry_out(&self, session: &mut Session, prepared: &Prepared) -> Result<Attached> {
-        let Request { timeout, allow_active, ref arg, .. } = *self.request;
+    fn carry_out(&self, session: &mut Session) -> Result<Attached> {
+        let Request { allow_active, ref arg, .. } = *self.request;
         session.finish(allow_active)?;
         if self.is_in_force(session.ledger()) {
             return Ok(Attached { outcome: Outcome::AlreadyAttached, ..self.report() });
         }
-        let Checked { functions, mut patches, inherited, report } = self.check(session.ledger_mut())?;
+        let Checked { functions, mut patches, candidate, report } = self.check(session.ledger_mut())?;
         if let Err(obstacle) = session.redirect_all(self.module, &functions)? {
             return Err(self.refusal(vec![*obstacle]));
         }
-        let label = self.request.name.to_string_lossy();
-        let image = session.load(prepared, self.module, (self.plan, self.digest), &inherited, &label)?;
+        let image = session.load(&candidate)?;
         patches.last_mut().expect("the new patch is on top").image = image;
-        session.switch_to(patches, allow_active, |session| session.start(prepared, image, arg.as_deref(), timeout))?;
+        session.switch_to(patches, allow_active, |session| session.start(&candidate, image, arg.as_deref()))?;
         Ok(Attached { longest_pause: session.tracer.longest_pause(), stopped_all: session.has_stopped_all, ..report })
     }
 
@@ -110,9 +114,11 @@ impl<'a> Attachment<'a> {
         let functions = self.verify_code(ledger, &mut violations)?;
         let earlier = self.earlier_version(ledger).map(|patch| &ledger.images[patch.image]);
         let outcome = if earlier.is_some() { Outcome::Updated } else { Outcome::Attached };
-        let inherited = image::inherit(&self.plan.image, earlier, &mut violations);
 
         let mut patches: Vec<_> = ledger.patches.iter().filter(|it| it.name != self.request.name).cloned().collect();
+        let mut candidate =
+            Candidate::new(self.process, self.module, (self.plan, self.digest), &self.request.name, ledger)?;
+        violations.extend(earlier.map(|earlier| candidate.inherit(earlier)).unwrap_or_default());
         let is_unchanged = |&entry: &Address| {
             self.plan.unchanged.binary_search_by_key(&(entry - self.module.bias), |entry| entry.0).is_ok()
         };
@@ -122,7 +128,7 @@ impl<'a> Attachment<'a> {
         patches.push(Patch { name, image: ledger.images.len(), restores, time, user: self.user.clone(), deployed });
 
         // The rules of the stack need to see the image, though not where it will be.
-        ledger.images.push(image::describe(self.module, self.plan, self.digest, Address(0)));
+        ledger.images.push(candidate.at(Address(0)));
         violations.extend(ledger.conflicts(&patches));
         let after = ledger.code_in_force(&patches);
         ledger.images.pop();
@@ -131,7 +137,11 @@ impl<'a> Attachment<'a> {
         if report.replaced.is_empty() && report.restored.is_empty() && self.plan.image.on_attach.is_none() {
             violations.push(no_change(self.module));
         }
-        if violations.is_empty() { Ok(Checked { functions, patches, inherited, report }) } else { Err(self.refusal(violations)) }
+        if violations.is_empty() {
+            Ok(Checked { functions, patches, candidate, report })
+        } else {
+            Err(self.refusal(violations))
+        }
     }
 
     fn verify_code(&self, ledger: &Ledger, violations: &mut Vec<Violation>) -> Result<Vec<(&'a Original, Function)>> {

@@ -35,12 +35,16 @@ impl<'t> Drain<'t> {
     /// Waits until every call that began before the gates were open has returned. From then on, each thread in
     /// old code has a pin. Returns the threads for which the time ran out.
     pub fn await_ungated_calls(&mut self) -> Result<Holdouts> {
-        let mut waiting: Holdouts = self.tracer.process().threads()?.into_iter().map(|t| (t, Seen::default())).collect();
+        let mut waiting: Holdouts =
+            self.tracer.process().threads()?.into_iter().map(|t| (t, Seen::default())).collect();
         let mut pace = Pace::new(self.timeout);
         loop {
             for (tid, earlier) in std::mem::take(&mut waiting) {
                 if let Some(seen) = self.ungated_call(tid)? {
-                    waiting.insert(tid, if seen.function.is_none() && earlier.function.is_some() { earlier } else { seen });
+                    waiting.insert(
+                        tid,
+                        if seen.function.is_none() && earlier.function.is_some() { earlier } else { seen },
+                    );
                 }
             }
             if waiting.is_empty() || self.tracer.abandoned() || !pace.wait(self.tracer) {

@@ -59,7 +59,8 @@ impl Session<'_> {
             session.map(label, start, len, purpose)
         };
         // The target may have taken the place since its mappings were read.
-        (0..3).fold(attempt(self), |outcome, _| outcome.or_else(|_| self.refresh_mappings().and_then(|()| attempt(self))))
+        (0..3)
+            .fold(attempt(self), |outcome, _| outcome.or_else(|_| self.refresh_mappings().and_then(|()| attempt(self))))
     }
 
     fn map(&mut self, label: &str, start: Option<Address>, len: u64, purpose: Purpose) -> Result<usize> {

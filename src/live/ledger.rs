@@ -126,6 +126,8 @@ pub struct Loaded {
     /// Whether its `hotfix_on_attach` has had its turn, and `on_detach` has not.
     pub is_hooked: bool,
     pub on_detach: Option<Address>,
+    /// The name of the folder that holds its unpacked libraries while it is in force.
+    pub folder: Option<String>,
     /// The names that later patches may import.
     pub exports: Vec<(String, Address)>,
     /// The images whose exports it has imported. They stay attached for as long as it does.

@@ -40,8 +40,8 @@ impl Zones {
         // Walks end early in code that has no unwind tables, such as musl's or a JIT's. A scan can clear the rest.
         let walked = stack.frames.last().map_or(0, |last| last.sp.0.saturating_sub(snapshot.sp.0) / 8);
         let rest = || snapshot.words().skip(if stack.complete { usize::MAX } else { walked as usize });
-        let is_known = stack.complete
-            || !snapshot.may_be_in_signal_handler() && !rest().any(|word| self.may_return_to_old(word));
+        let is_known =
+            stack.complete || !snapshot.may_be_in_signal_handler() && !rest().any(|word| self.may_return_to_old(word));
         let (mut outermost, mut function, mut is_passing) = (None, None, false);
         for frame in &stack.frames {
             // A frame of the agent's further out belongs to a probe, around a call that is judged on its own.
@@ -68,7 +68,10 @@ impl Zones {
 pub enum Sight {
     Clear,
     /// The outermost frame that matters has its return address at `slot`, and is in no signal handler.
-    Inside { slot: Address, class: Class },
+    Inside {
+        slot: Address,
+        class: Class,
+    },
     #[default]
     Unknown,
 }

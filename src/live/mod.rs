@@ -31,6 +31,7 @@ mod straggler;
 mod switch;
 mod x86;
 
+pub(crate) use attach::user;
 pub use attach::{Request, attach};
 pub use detach::detach;
 pub use report::{Attached, Busy, Detached, Outcome, PatchState, PatchStatus, Straggler, Unfinished};

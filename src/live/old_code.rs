@@ -61,7 +61,8 @@ impl OldCode {
                 // The copy's branches to the entry stay in the copy.
                 survey.targets.retain(|&target| target != entry);
             }
-            versions.insert(entry, Version { survey, is_original: body.is_none(), class: Class::NONE, tail_callers: 0 });
+            versions
+                .insert(entry, Version { survey, is_original: body.is_none(), class: Class::NONE, tail_callers: 0 });
         }
         Ok(Self(versions).classified())
     }

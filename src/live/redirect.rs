@@ -124,7 +124,8 @@ impl Session<'_> {
             let route = self.allocate_data(size_of::<Route>() as u64, 8)?;
             let stubs = Stubs::new(function, &site, room.start, route, agent)?;
             let trampoline = stubs.trampoline.0;
-            self.process().write(route, &words([trampoline, trampoline, trampoline, self.journal.control().0, 0, 0]))?;
+            self.process()
+                .write(route, &words([trampoline, trampoline, trampoline, self.journal.control().0, 0, 0]))?;
             self.process().write(room.start, &stubs.bytes)?;
             let end = room.start + stubs.bytes.len() as u64;
             return self.describe(module, original, &site, hop, route, (stubs, end)).map(Some);

@@ -63,8 +63,12 @@ pub(super) fn read_journal(process: &Process, mappings: &[Mapping]) -> Result<Jo
     let mut journal = Journal::read(process, mappings)?;
     let ledger = &journal.ledger;
     let is_mapped = |start, inode| Mapping::holding(mappings, start).is_some_and(|mapping| mapping.inode == inode);
-    let mut gone: Vec<_> =
-        ledger.modules.iter().filter(|&(&start, home)| !is_mapped(start, home.inode)).map(|(&start, _)| start).collect();
+    let mut gone: Vec<_> = ledger
+        .modules
+        .iter()
+        .filter(|&(&start, home)| !is_mapped(start, home.inode))
+        .map(|(&start, _)| start)
+        .collect();
     // A library that is closed and opened again often comes back to the same address, without our jumps.
     let mut unchecked: Vec<_> = ledger.modules.keys().copied().collect();
     for (entry, _) in ledger.code_in_force(&ledger.patches) {

@@ -73,6 +73,10 @@ fn built_in(caller: &str, callee: &str, earlier: &Patch, later: &Patch) -> Viola
 
 fn still_needed(exporter: &Patch, user: &Patch) -> Violation {
     let (exporter, user) = (exporter.name.display(), user.name.display());
-    Violation::new(Rule::Target, exporter.to_string(), format!("would take from {user} the names that {exporter} exports"))
-        .advise(format!("Detach {user} first."))
+    Violation::new(
+        Rule::Target,
+        exporter.to_string(),
+        format!("would take from {user} the names that {exporter} exports"),
+    )
+    .advise(format!("Detach {user} first."))
 }

@@ -36,7 +36,8 @@ pub fn status(process: &Process) -> Result<Vec<PatchStatus>> {
     };
     let leaving = if has_switched { PatchState::Detaching } else { PatchState::InForce };
     let coming = if has_switched { PatchState::Unfinished } else { PatchState::Attaching };
-    let old_ones = old.iter().map(|patch| describe(patch, if new.contains(patch) { PatchState::InForce } else { leaving }));
+    let old_ones =
+        old.iter().map(|patch| describe(patch, if new.contains(patch) { PatchState::InForce } else { leaving }));
     Ok(old_ones.chain(new.iter().filter(|patch| !old.contains(patch)).map(|patch| describe(patch, coming))).collect())
 }
 
@@ -51,5 +52,7 @@ pub(super) fn has_journal(process: &Process) -> Result<bool> {
 
 /// Listings ask this of every process, and nearly all have no journal.
 fn peek(process: &Process) -> Result<Journal> {
-    process.mappings_if_labelled(journal::LABEL)?.map_or_else(|| Ok(Journal::default()), |all| read_journal(process, &all))
+    process
+        .mappings_if_labelled(journal::LABEL)?
+        .map_or_else(|| Ok(Journal::default()), |all| read_journal(process, &all))
 }

@@ -32,9 +32,8 @@ impl Write {
     /// As a [`hotfix_agent::Store`].
     fn fields(&self) -> [u64; 4] {
         let start = self.at.min(self.at.align_down(CACHE_LINE) + (CACHE_LINE - 8));
-        let shifted = |bytes: &[u8]| {
-            bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)) << (8 * (self.at - start))
-        };
+        let shifted =
+            |bytes: &[u8]| bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)) << (8 * (self.at - start));
         [start.0, shifted(&vec![0xff; self.old.len()]), shifted(&self.old), shifted(&self.new)]
     }
 }

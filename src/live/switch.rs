@@ -18,7 +18,7 @@ impl<'t> Session<'t> {
         allow_active: bool,
         last_step: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        let threads = self.process().thread_count()?;
+        let threads = self.process().thread_count().unwrap_or(0);
         self.reserve_records(threads)?;
         let ledger = self.ledger_mut();
         let gated = ledger.differences(&ledger.patches, &patches);
@@ -119,7 +119,13 @@ impl<'t> Session<'t> {
         self.enter_phase(Phase::Before, "gates-closed")?;
         self.discard(self.ledger().records.clone())?;
         self.tidy()?;
-        self.run_detach_hooks()
+        let hooks = self.run_detach_hooks();
+        let ledger = self.ledger();
+        if ledger.images.iter().any(|image| image.folder.is_some()) {
+            let in_use = ledger.patches.iter().filter_map(|patch| ledger.images[patch.image].folder.clone());
+            loader::remove_unpacked(self.process(), &Vec::from_iter(in_use));
+        }
+        hooks
     }
 
     /// For each image that has had its `hotfix_on_attach`, and is not in force. A hook never runs twice.
