@@ -7,6 +7,7 @@ pub mod address;
 pub mod analysis;
 mod api;
 mod built;
+pub mod bundle;
 pub mod dwarf;
 pub mod elf;
 pub mod fleet;

@@ -111,6 +111,8 @@ pub struct Image {
     pub functions: Vec<Function>,
     /// A complete `.eh_frame` for `functions`, with its terminator; empty if there is none.
     pub eh_frame: Span,
+    /// The same for each bundled library.
+    pub bundled_eh_frames: Vec<Span>,
     /// `void f(void)` to run once, in order, before the switch: constructors of new variables.
     pub constructors: Vec<FileAddress>,
     /// `int hotfix_on_attach(const char *arg)`.

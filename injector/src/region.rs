@@ -31,21 +31,23 @@ pub struct Mapped {
 impl Script {
     /// Adds steps that map `regions` under `label`. The name comes from a memory file, closed at once.
     pub fn map(&mut self, process: &Process, label: &str, regions: &[Region]) -> Result<Mapped> {
-        // The regions are private, so all can show the same empty pages.
-        let size = regions.iter().map(|region| region.len.next_multiple_of(PAGE)).max().unwrap_or(0);
+        let size: u64 = regions.iter().map(|region| region.len.next_multiple_of(PAGE)).sum();
         if process.file_size_limit().is_some_and(|limit| limit < size) {
             return Err(Error::unsafe_to_enter(
                 "its limit on file sizes would kill it for making the memory file that hotfix maps",
                 &format!("raise the limit with `prlimit --pid {} --fsize={size}:`", process.pid()),
             ));
         }
-        let name = self.string(format!("{LABEL_PREFIX}{}", &label[..label.floor_char_boundary(200)]).as_bytes());
+        let name = self.string(format!("{LABEL_PREFIX}{}", &label[..label.floor_char_boundary(240)]).as_bytes());
         let file = self.syscall(libc::SYS_memfd_create, &[name, u64::from(libc::MFD_CLOEXEC).into()]);
         let sized = self.syscall(libc::SYS_ftruncate, &[file.into(), size.into()]);
+        // Profilers tell the regions of one file apart by their offsets.
+        let mut offset = 0;
         let map = |&region: &Region| {
             let flags = libc::MAP_PRIVATE | if region.start.is_some() { libc::MAP_FIXED_NOREPLACE } else { 0 };
             let (start, access) = (region.start.unwrap_or_default(), region.protection.bits());
-            let arguments = [start.into(), region.len.into(), access.into(), flags.into(), file.into()];
+            let arguments = [start.into(), region.len.into(), access.into(), flags.into(), file.into(), offset.into()];
+            offset += region.len.next_multiple_of(PAGE);
             let step = self.syscall(libc::SYS_mmap, &arguments);
             self.require(step, sized);
             (region, step)

@@ -15,6 +15,8 @@ pub struct Dynamic<'a> {
     /// `DT_RUNPATH` and `DT_RPATH` folders.
     pub search_path: Vec<&'a str>,
     pub is_executable: bool,
+    /// `DT_INIT`.
+    pub init: Option<FileAddress>,
     /// By index, as relocations name them.
     pub symbols: Vec<Symbol<'a>>,
     versions: &'a [[u8; 2]],
@@ -56,6 +58,7 @@ impl<'a> Dynamic<'a> {
                 dynamic::DT_NEEDED => self.needed.push(text(value)),
                 dynamic::DT_SONAME => self.soname = Some(text(value)),
                 dynamic::DT_RUNPATH | dynamic::DT_RPATH => self.search_path.extend(text(value).split(':').take(64)),
+                dynamic::DT_INIT => self.init = Some(FileAddress(value)),
                 dynamic::DT_FLAGS_1 => self.is_executable |= value & dynamic::DF_1_PIE != 0,
                 _ => {}
             }
@@ -66,6 +69,11 @@ impl<'a> Dynamic<'a> {
     pub fn version(&self, index: u32) -> Option<&'a str> {
         let number = u16::from_le_bytes(*self.versions.get(index as usize)?) & 0x7fff;
         self.version_names.get(&number).copied()
+    }
+
+    /// Whether symbol `index` is an old version, which only an import that names it gets.
+    pub fn is_superseded(&self, index: u32) -> bool {
+        self.versions.get(index as usize).is_some_and(|&number| u16::from_le_bytes(number) & 0x8000 != 0)
     }
 
     /// The relocations that the loader (or a static executable's start-up code) applies.

@@ -56,7 +56,8 @@ impl<'a> Layout<'a> {
                 .context("the process has no room for the patch within 2 GiB of the code that it fixes")?;
             let bias = start - self.span().start.0;
             let regions: Vec<_> = self.segments.iter().map(|segment| region(bias, segment)).collect();
-            match tracer.map(label, &regions) {
+            // Profilers know a mapping by its name alone, and versions of a patch have one label.
+            match tracer.map(&format!("{label}@{:x}", start.0), &regions) {
                 // The target maps memory of its own meanwhile.
                 Err(error) if is_taken(&error) && tries.next().is_some() => {}
                 outcome => return outcome.map(|_| bias),

@@ -104,8 +104,9 @@ impl<'a> Prepared<'a> {
         let extended = unwinder::load_if_wanted(tracer, scope, self.module, self.image);
         let scope = extended.as_ref().unwrap_or(scope);
         if let Ok(unwinders) = Unwinders::find(scope, self.module, self.image) {
-            let eh_frame = bias + self.image.eh_frame.start.0..bias + self.image.eh_frame.end.0;
-            unwinders.register(&Runtime::new(tracer, scope), eh_frame, self.layout.scratch(bias))?;
+            let tables: Vec<_> =
+                unwinder::tables(self.image).map(|table| bias + table.start.0..bias + table.end.0).collect();
+            unwinders.register(&Runtime::new(tracer, scope), &tables, self.layout.scratch(bias))?;
         }
         fail_point("image-registered");
         Ok(())

@@ -4,18 +4,23 @@
 use super::libraries::{Wanted, find_library};
 use super::runtime::{Runtime, blame};
 use super::scope::{Lifetime, Member, Scope};
-use crate::address::FileAddress;
+use crate::address::{FileAddress, Span};
 use crate::elf::Symbols;
 use crate::plan::{Image, Unwinder};
 use crate::refusal::{Rule, Violation};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use hotfix_injector::{Address, Module, PAGE, Script, Tracer};
 use std::ops::Range;
 
-/// Twice the size of libgcc's `struct object`.
-const RECORD_SIZE: u64 = 128;
+/// Room for libgcc's `struct object`, whose size its start-up files have fixed.
+const RECORD_SIZE: usize = 64;
 const CALLS_AT_ONCE: usize = 16;
 const LIBGCC: &str = "libgcc_s.so.1";
+
+/// An image's unwind tables.
+pub fn tables(image: &Image) -> impl Iterator<Item = Span> {
+    image.bundled_eh_frames.iter().copied().chain([image.eh_frame]).filter(|table| !table.is_empty())
+}
 
 /// The unwinder that a file holds, if any, by its symbols.
 pub fn unwinder_in(symbols: &Symbols) -> Option<Unwinder> {
@@ -52,7 +57,7 @@ pub struct Unwinders(Vec<(Address, Unwinder)>);
 impl Unwinders {
     pub fn find(scope: &Scope, module: &Module, image: &Image) -> Result<Self, Box<Violation>> {
         let mut found = Vec::new();
-        for member in scope.members.iter().filter(|_| !image.eh_frame.is_empty()) {
+        for member in scope.members.iter().filter(|_| tables(image).next().is_some()) {
             let is_home = member.module().range == module.range;
             match image.unwinder.filter(|_| is_home).or_else(|| unwinder_of(member)) {
                 Some(Unwinder::Sealed) if is_home => return Err(sealed(module).into()),
@@ -65,16 +70,19 @@ impl Unwinders {
     }
 
     /// `scratch` is a zeroed page that stays.
-    pub fn register(&self, runtime: &Runtime, eh_frame: Range<Address>, scratch: Address) -> Result<()> {
+    pub fn register(&self, runtime: &Runtime, tables: &[Range<Address>], scratch: Address) -> Result<()> {
+        let mut records = (0..PAGE).step_by(RECORD_SIZE).map(|offset| scratch + offset);
         let mut calls = Vec::new();
-        for (&(bias, unwinder), offset) in self.0.iter().zip((0..PAGE).step_by(RECORD_SIZE as usize)) {
+        for (&(bias, unwinder), table) in self.0.iter().flat_map(|one| tables.iter().map(move |table| (one, table))) {
             match unwinder {
-                Unwinder::Gcc(at) => calls.push((bias + at.0, vec![eh_frame.start.into(), (scratch + offset).into()])),
+                Unwinder::Gcc(at) => {
+                    let record = records.next().context("the patch bundles too many libraries")?;
+                    calls.push((bias + at.0, vec![table.start.into(), record.into()]));
+                }
                 Unwinder::Llvm(at) => {
-                    let table =
-                        runtime.scope.process.read_vec(eh_frame.start, (eh_frame.end - eh_frame.start) as usize)?;
+                    let bytes = runtime.scope.process.read_vec(table.start, (table.end - table.start) as usize)?;
                     calls.extend(
-                        function_records(&table).map(|offset| (bias + at.0, vec![(eh_frame.start + offset).into()])),
+                        function_records(&bytes).map(|offset| (bias + at.0, vec![(table.start + offset).into()])),
                     );
                 }
                 Unwinder::Sealed => {}
@@ -99,7 +107,8 @@ fn function_records(table: &[u8]) -> impl Iterator<Item = u64> {
 /// Cancellation needs no such care. Code with clean-ups in its unwind tables has loaded the unwinder
 /// already, and glibc runs the others when the unwinder finds no table.
 pub fn load_if_wanted(tracer: &Tracer, scope: &Scope, module: &Module, image: &Image) -> Option<Scope> {
-    let absent = !image.eh_frame.is_empty() && !scope.members.iter().any(|member| member.is_called(LIBGCC.as_bytes()));
+    let absent =
+        tables(image).next().is_some() && !scope.members.iter().any(|member| member.is_called(LIBGCC.as_bytes()));
     let mut users =
         scope.members.iter().filter(|member| member.module().is_executable || member.module().range == module.range);
     let wanted = absent
