@@ -102,7 +102,12 @@ impl Session<'_> {
     }
 
     /// A place in `window` for one jump to `onward`, on a page that is mapped for the purpose if need be.
-    pub(super) fn find_island(&mut self, window: &Range<Address>, onward: Address) -> Result<Option<Address>> {
+    pub(super) fn find_island(
+        &mut self,
+        window: &Range<Address>,
+        onward: Address,
+        heap_room: u64,
+    ) -> Result<Option<Address>> {
         let window = window.start.max(Address(onward.0.saturating_sub(REACH)))..window.end.min(onward + REACH);
         let place_in = |session: &Self, page: Address| {
             let starts = window.start.max(page).0..window.end.min(page + PAGE - (JUMP - 1)).0;
@@ -112,7 +117,7 @@ impl Session<'_> {
         if let Some(place) = islands.map(|region| region.range.start).find_map(|page| place_in(self, page)) {
             return Ok(Some(place));
         }
-        let pages = self.vacant()?.into_iter().filter_map(|gap| {
+        let pages = self.vacant(heap_room)?.into_iter().filter_map(|gap| {
             // The top of a window is likelier to lie in others than any place that is chosen at random.
             Some((gap.end.min(window.end) - 1).align_down(PAGE)).filter(|&page| page >= gap.start)
         });
@@ -123,12 +128,17 @@ impl Session<'_> {
         Ok(self.map("gates", Some(page), PAGE, Purpose::Island).ok().map(|_| place))
     }
 
-    /// The gaps between mappings, but for those into which the heap and the main stack grow.
-    fn vacant(&self) -> Result<Vec<Range<Address>>> {
+    /// The gaps between mappings, less the one into which the main stack grows, and `heap_room` above the heap.
+    fn vacant(&self, heap_room: u64) -> Result<Vec<Range<Address>>> {
         let heap = self.mappings.iter().rfind(|mapping| mapping.is("[heap]"));
         let program_break = heap.map_or_else(|| self.process().first_break(), |heap| Ok(heap.range.end))?;
         let starts = [LOWEST].into_iter().chain(self.mappings.iter().map(|mapping| mapping.range.end));
         let gaps = starts.zip(&self.mappings).take_while(|(_, next)| !next.is("[stack]"));
-        Ok(gaps.map(|(start, next)| start..next.range.start).filter(|gap| !gap.contains(&program_break)).collect())
+        let gaps =
+            gaps.map(|(start, Mapping { range: next, .. })| match (start..next.start).contains(&program_break) {
+                true => (program_break + heap_room).align_up(PAGE)..next.start,
+                false => start..next.start,
+            });
+        Ok(gaps.collect())
     }
 }

@@ -11,6 +11,8 @@ mod agent;
 mod attach;
 mod detach;
 mod drain;
+#[cfg(test)]
+mod every_function;
 mod heap;
 mod image;
 mod journal;

@@ -13,6 +13,10 @@ use hotfix_agent::Route;
 use hotfix_injector::{Address, Mapping, Module, Process};
 use std::ops::Range;
 
+/// How much is left free above the heap: all that a jump can reach, unless the function would be refused. A heap
+/// that meets an island goes on in mappings of its own.
+const HEAP_ROOM: [u64; 2] = [1 << 32, 1 << 30];
+
 /// Why a function cannot be redirected.
 pub type Obstacle = Box<Violation>;
 
@@ -107,8 +111,9 @@ impl Session<'_> {
         agent: Address,
     ) -> Result<Option<Redirect>> {
         let mut room = Address(0)..Address(0);
-        for site in function.sites(|range| self.claims.is_free(range)) {
-            let len = Stubs::room(function, &site)?;
+        let sites = function.sites(|range| self.claims.is_free(range));
+        for (heap_room, site) in HEAP_ROOM.into_iter().flat_map(|room| sites.iter().map(move |site| (room, site))) {
+            let len = Stubs::room(function, site)?;
             if len > room.end - room.start {
                 let start = self.allocate_code(Some(&module.range), len, Stubs::ALIGNMENT)?;
                 room = start..start + len;
@@ -116,19 +121,19 @@ impl Session<'_> {
             let hop = match &site.reach {
                 Reach::Near | Reach::Overwrite => None,
                 Reach::Padding(padding) => Some(*padding),
-                Reach::Pun { window, .. } => match self.find_island(window, room.start)? {
+                Reach::Pun { window, .. } => match self.find_island(window, room.start, heap_room)? {
                     None => continue,
                     island => island,
                 },
             };
             let route = self.allocate_data(size_of::<Route>() as u64, 8)?;
-            let stubs = Stubs::new(function, &site, room.start, route, agent)?;
+            let stubs = Stubs::new(function, site, room.start, route, agent)?;
             let trampoline = stubs.trampoline.0;
             self.process()
                 .write(route, &words([trampoline, trampoline, trampoline, self.journal.control().0, 0, 0]))?;
             self.process().write(room.start, &stubs.bytes)?;
             let end = room.start + stubs.bytes.len() as u64;
-            return self.describe(module, original, &site, hop, route, (stubs, end)).map(Some);
+            return self.describe(module, original, site, hop, route, (stubs, end)).map(Some);
         }
         Ok(None)
     }

@@ -98,8 +98,7 @@ impl Function {
             // A loop that came back through the gate would look like one endless chain of tail calls.
             let copies_all = loops && self.is_closed;
             let site = |reach| Site { at, reach, copies_all, prefix: prefix.clone(), displaced: index..index + 1 };
-            // Indirect calls must keep landing on `endbr64`.
-            if can_move(instruction) && instruction.mnemonic() != Mnemonic::Endbr64 {
+            if can_move(instruction) {
                 sites.extend(self.reaches(instruction, &is_free).into_iter().map(site));
                 sites.extend(self.overwrite(site(Reach::Overwrite)));
             }
