@@ -20,6 +20,7 @@ pub mod program;
 pub mod refusal;
 pub mod rewrites;
 pub mod select;
+pub mod symfiles;
 pub mod text;
 pub mod types;
 

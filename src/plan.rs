@@ -115,6 +115,8 @@ pub struct Image {
     pub bundled_eh_frames: Vec<Span>,
     /// `void f(void)` to run once, in order, before the switch: constructors of new variables.
     pub constructors: Vec<FileAddress>,
+    /// The same for bundled libraries, whose variables no later version takes over. They run first.
+    pub bundled_constructors: Vec<FileAddress>,
     /// `int hotfix_on_attach(const char *arg)`.
     pub on_attach: Option<FileAddress>,
     /// `void hotfix_on_detach(void)`.

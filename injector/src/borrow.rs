@@ -1,10 +1,13 @@
 //! Running a script on a stopped thread, and giving the thread back exactly as it was.
 
+use crate::conduct::FAULTS;
 use crate::ptrace::{Event, Tracee};
 use crate::seccomp::{self, Planned};
 use crate::stub::{self, Frame, Saved, Stub, header};
 use crate::tracer::Deadline;
-use crate::{Address, CallFailure, Error, Mapping, Results, Script, Stopped, Tracer, fail_point, restart, snapshot};
+use crate::{
+    Address, CallFailure, Error, Mapping, Results, Script, Stopped, Syscall, Tracer, fail_point, restart, snapshot,
+};
 use anyhow::{Result, bail};
 use libc::user_regs_struct;
 use std::time::Duration;
@@ -19,9 +22,6 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// How often an overdue call is given a little longer to leave code that takes locks.
 const REPRIEVES: u32 = 200;
 const USER_CODE_SEGMENT: u64 = 0x33;
-
-/// If one of these is blocked when the thread causes it, the kernel resets the target's handler.
-const FAULTS: [i32; 6] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS];
 
 impl Tracer {
     /// Does the slow part of a first borrow, so that no thread is held meanwhile.
@@ -128,7 +128,7 @@ impl Borrowed<'_> {
     fn finish(mut self) -> Result<Results> {
         self.start()?;
         let outcome = self.supervise();
-        if self.script.library.is_some() {
+        if !self.exits().is_empty() {
             let _ = self.tracee.set_breakpoints(&[]);
         }
         let completed = outcome?;
@@ -148,10 +148,10 @@ impl Borrowed<'_> {
         let faults = FAULTS.iter().filter(|_| self.script.has_calls());
         self.tracee.set_signal_mask(faults.fold(!0, |mask, signal| mask & !(1 << (signal - 1))))?;
         fail_point("signals-blocked");
-        if let Some(library) = &self.script.library {
+        if !self.exits().is_empty() {
             // `exit` runs destructors long before its system call. Where there are no debug
             // registers, catching that call still keeps the process.
-            let _ = self.tracee.set_breakpoints(&library.exits);
+            let _ = self.tracee.set_breakpoints(self.exits());
         }
         self.resume(0);
         fail_point("script-started");
@@ -179,8 +179,7 @@ impl Borrowed<'_> {
 
     /// Follows the thread until it is stopped where it can be restored. False if it never started.
     fn supervise(&mut self) -> Result<bool> {
-        let timeout = self.script.library.as_ref().map_or(PATIENCE, |library| library.timeout);
-        let (mut deadline, mut reprieves) = (Deadline::after(timeout), REPRIEVES);
+        let (mut deadline, mut reprieves) = (Deadline::after(self.timeout()), REPRIEVES);
         loop {
             let (event, overdue) = (self.next_event(deadline)?, deadline.has_passed());
             if event == Event::Gone {
@@ -192,16 +191,17 @@ impl Borrowed<'_> {
             match event {
                 Event::Stop if self.stub.waiting.contains(&pc) => return Ok(true),
                 Event::Stop if !self.is_running() => {
-                    *self.registers = now;
+                    *self.registers = restart::unfailed(now).unwrap_or(now);
+                    self.tracee.set_registers(*self.registers)?;
                     bail!("thread {} went on by itself, because hotfix was held up; try again", self.tracee.0);
                 }
                 Event::Stop if overdue && pc == self.stub.code.start => return Ok(false),
-                Event::Stop if overdue && reprieves > 0 && !self.may_cut_short(&now) => {
-                    reprieves -= 1;
+                Event::Stop if overdue && (!self.is_in_call(&now) || reprieves > 0 && !self.may_cut_short(&now)) => {
+                    reprieves = reprieves.saturating_sub(1);
                     deadline = Deadline::after(Duration::from_micros(200));
                 }
                 _ if self.is_running() => {
-                    if let Some(failure) = self.judge(event, &now, overdue.then_some(timeout))? {
+                    if let Some(failure) = self.judge(event, &now, deadline)? {
                         self.cancel_call(failure)?;
                         (signal, deadline) = (0, Deadline::after(PATIENCE));
                     }
@@ -230,36 +230,47 @@ impl Borrowed<'_> {
 
     fn may_cut_short(&self, now: &user_regs_struct) -> bool {
         let mut delicate = self.script.library.iter().flat_map(|library| &library.delicate);
-        let waits = restart::interrupted_call(now).is_some() || restart::failed_by_stop(now);
-        self.is_in_call(now) && (waits || !delicate.any(|code| code.contains(&Address(now.rip))))
+        let waits = restart::interrupted_call(now).is_some() || restart::unfailed(*now).is_some();
+        waits || !delicate.any(|code| code.contains(&Address(now.rip)))
     }
 
     /// Whether what has stopped the thread means that the call in progress has failed.
-    fn judge(
-        &mut self,
-        event: Event,
-        now: &user_regs_struct,
-        overrun: Option<Duration>,
-    ) -> Result<Option<CallFailure>> {
-        use libc::{SYS_clock_nanosleep, SYS_execve, SYS_execveat, SYS_exit, SYS_exit_group, SYS_nanosleep};
+    fn judge(&mut self, event: Event, now: &user_regs_struct, deadline: Deadline) -> Result<Option<CallFailure>> {
         let pc = Address(now.rip);
-        let is_exit = self.script.library.as_ref().is_some_and(|library| library.exits.contains(&pc));
-        let call = now.orig_rax as i64;
-        self.restart_lost |=
-            matches!(call, SYS_nanosleep | SYS_clock_nanosleep) || now.rax as i64 == restart::ERESTART_RESTARTBLOCK;
+
+        self.restart_lost |= now.rax as i64 == restart::ERESTART_RESTARTBLOCK;
         Ok(match event {
-            Event::Signal(libc::SIGTRAP) if is_exit => Some(CallFailure::Exited),
+            Event::Signal(libc::SIGTRAP) if self.exits().contains(&pc) => Some(CallFailure::Exited),
             Event::Signal(libc::SIGABRT) => Some(CallFailure::Aborted),
             // A code that is not positive means that some process sent it.
             Event::Signal(signal) if FAULTS.contains(&signal) && self.tracee.signal_info()?.si_code > 0 => {
                 Some(CallFailure::Fault { signal, pc })
             }
-            Event::Syscall if matches!(call, SYS_exit | SYS_exit_group | SYS_execve | SYS_execveat) => {
-                Some(CallFailure::Exited)
-            }
-            Event::Stop if self.is_in_call(now) => overrun.map(CallFailure::TimedOut),
+            // This is how a stop at the entry differs from one at the exit.
+            Event::Syscall if now.rax as i64 == -i64::from(libc::ENOSYS) => self.judge_syscall(now, deadline)?,
+            Event::Stop if self.is_in_call(now) && deadline.has_passed() => Some(CallFailure::TimedOut(self.timeout())),
             _ => None,
         })
+    }
+
+    fn judge_syscall(&mut self, now: &user_regs_struct, deadline: Deadline) -> Result<Option<CallFailure>> {
+        let call = Syscall::of(now);
+        // The kernel would forget how to resume the thread's own sleep, so we do the sleeping.
+        if let Some(time) = call.sleep_time(self.tracer.process()) {
+            self.tracer.sleep(time.min(deadline.left()));
+            self.tracee.set_registers(user_regs_struct { orig_rax: !0, rax: 0, ..*now })?;
+            return Ok(deadline.has_passed().then_some(CallFailure::TimedOut(self.timeout())));
+        }
+        self.restart_lost |= call.number == libc::SYS_clock_nanosleep;
+        Ok(call.fatality(self.tracee.0, Address(now.rip)))
+    }
+
+    fn exits(&self) -> &[Address] {
+        self.script.library.as_ref().map_or(&[], |library| &library.exits)
+    }
+
+    fn timeout(&self) -> Duration {
+        self.script.library.as_ref().map_or(PATIENCE, |library| library.timeout)
     }
 
     /// Makes the call return at once. The script's later system calls still run, to clean up.
@@ -277,7 +288,8 @@ impl Borrowed<'_> {
         self.tracee.set_signal_mask(self.saved.signal_mask)?;
         fail_point("signals-unblocked");
         if self.restart_lost {
-            *self.registers = restart::afresh(self.tracer.process(), *self.registers).unwrap_or(*self.registers);
+            let interrupted = user_regs_struct { rax: -libc::EINTR as u64, ..*self.registers };
+            *self.registers = restart::afresh(self.tracer.process(), *self.registers).unwrap_or(interrupted);
         }
         self.tracee.set_registers(*self.registers)?;
         fail_point("registers-restored");

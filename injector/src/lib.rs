@@ -9,6 +9,7 @@ mod access;
 mod address;
 mod borrow;
 mod choose;
+mod conduct;
 mod error;
 mod fail;
 mod helper;

@@ -76,6 +76,12 @@ impl Mapped {
         placed.collect::<std::io::Result<_>>().or_else(|error| {
             let made = self.regions.iter().filter_map(|&(region, step)| Some((results.check(step).ok()?, region.len)));
             tracer.unmap(&Vec::from_iter(made.map(|(start, len)| Address(start)..Address(start) + len)))?;
+            if error.raw_os_error() == Some(libc::EMFILE) {
+                return Err(Error::unsafe_to_enter(
+                    "it has reached its limit on open files, and hotfix needs one for an instant",
+                    "raise the limit with `prlimit --nofile`",
+                ));
+            }
             Err(error).with_context(|| format!("cannot map memory in process {}", tracer.process().pid()))
         })
     }

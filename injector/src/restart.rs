@@ -7,7 +7,7 @@ use libc::user_regs_struct;
 const ERESTARTSYS: i64 = -512;
 const ERESTARTNOINTR: i64 = -513;
 /// Starts the call afresh, unless a signal handler runs first: then it fails with EINTR.
-pub(crate) const ERESTARTNOHAND: i64 = -514;
+const ERESTARTNOHAND: i64 = -514;
 /// Likewise, but through `restart_syscall`, which knows how much of a timeout is left.
 pub(crate) const ERESTART_RESTARTBLOCK: i64 = -516;
 
@@ -27,6 +27,10 @@ pub(crate) enum Cost {
 }
 
 impl Syscall {
+    pub(crate) fn of(&user_regs_struct { orig_rax, rdi, rsi, rdx, r10, r8, r9, .. }: &user_regs_struct) -> Self {
+        Self { number: orig_rax as i64, arguments: [rdi, rsi, rdx, r10, r8, r9] }
+    }
+
     pub(crate) fn cost_of_stop(self) -> Cost {
         use libc::*;
         let [_, second, third, fourth, ..] = self.arguments;
@@ -64,17 +68,17 @@ impl Syscall {
 
 /// The call that a stopped thread is in and will carry on with.
 pub(crate) fn interrupted_call(registers: &user_regs_struct) -> Option<Syscall> {
-    let &user_regs_struct { orig_rax, rax, rdi, rsi, rdx, r10, r8, r9, .. } = registers;
-    let restarts = matches!(rax as i64, ERESTARTSYS | ERESTARTNOINTR | ERESTARTNOHAND | ERESTART_RESTARTBLOCK);
-    (orig_rax as i64 >= 0 && restarts)
-        .then_some(Syscall { number: orig_rax as i64, arguments: [rdi, rsi, rdx, r10, r8, r9] })
+    let restarts =
+        matches!(registers.rax as i64, ERESTARTSYS | ERESTARTNOINTR | ERESTARTNOHAND | ERESTART_RESTARTBLOCK);
+    Some(Syscall::of(registers)).filter(|call| call.number >= 0 && restarts)
 }
 
-/// Whether the stop made a call fail. Linux does not restart `epoll_wait`, `sigtimedwait`, System V
-/// semaphores or sockets with a timeout, though they have done nothing yet. `close` has.
-pub(crate) fn failed_by_stop(registers: &user_regs_struct) -> bool {
+/// Registers that restart a call which the stop made fail, if it did. Linux does not restart `epoll_wait`,
+/// `sigtimedwait`, System V semaphores or sockets with a timeout, though they have done nothing yet. `close` has.
+pub(crate) fn unfailed(registers: user_regs_struct) -> Option<user_regs_struct> {
     let number = registers.orig_rax as i64;
-    number >= 0 && number != libc::SYS_close && registers.rax as i64 == -i64::from(libc::EINTR)
+    let failed = number >= 0 && number != libc::SYS_close && registers.rax as i64 == -i64::from(libc::EINTR);
+    failed.then_some(user_regs_struct { rax: ERESTARTNOHAND as u64, ..registers })
 }
 
 /// The registers with which the kernel would send the thread back, were no signal pending.

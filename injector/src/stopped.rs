@@ -1,7 +1,7 @@
 //! A thread that is held still.
 
 use crate::ptrace::Tracee;
-use crate::restart::{self, ERESTART_RESTARTBLOCK, ERESTARTNOHAND};
+use crate::restart::{self, ERESTART_RESTARTBLOCK};
 use crate::{Address, Syscall, Tid, Tracer, seccomp};
 use anyhow::Result;
 use libc::user_regs_struct;
@@ -23,8 +23,8 @@ impl<'t> Stopped<'t> {
         // A running thread loses no time until it stops; a sleeper cannot answer from when it is woken.
         let mut since = Instant::now();
         // Both changes are made at once, so that they hold if we are killed.
-        if restart::failed_by_stop(&registers) {
-            registers.rax = ERESTARTNOHAND as u64;
+        if let Some(restarting) = restart::unfailed(registers) {
+            registers = restarting;
             tracee.set_registers(registers).ok()?;
         }
         if restart::interrupted_call(&registers).is_some() {

@@ -114,6 +114,29 @@ fn a_library_call_that_misbehaves_is_cut_short() {
 }
 
 #[test]
+fn a_borrowed_thread_restores_itself_when_the_helper_is_killed() {
+    let mut subject = Subject::start(&[]);
+    let [add, _, errno_location, _] = subject.functions[..] else { panic!() };
+    for &tid in &subject.threads {
+        let outcome = subject.on(tid, |thread| {
+            let mut script = Script::new();
+            script.syscall(libc::SYS_kill, &[(std::process::id() as i32).into(), libc::SIGKILL.into()]);
+            let library = Library { errno_location: Some(errno_location), timeout: PATIENCE, ..Library::default() };
+            script.library_calls(library, &[(add, Vec::new())]);
+            thread.run(&script).map(drop)
+        });
+        assert!(outcome.unwrap_err().to_string().contains("killed"));
+    }
+    let status = |tid| std::fs::read_to_string(format!("/proc/{tid}/status")).unwrap();
+    let began = Instant::now();
+    while !subject.threads.iter().all(|tid| status(tid).contains("SigBlk:\t0000000000000")) {
+        assert!(began.elapsed() < PATIENCE);
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    subject.assert_unharmed();
+}
+
+#[test]
 fn mappings_carry_our_name_and_leave_no_open_file() {
     let subject = Subject::start(&[]);
     let process = &subject.process;

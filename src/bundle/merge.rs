@@ -40,15 +40,15 @@ pub fn merge(image: &mut Image, libraries: &[Binary]) -> Result<()> {
             fixup.value = binder.bind(imports[index as usize].clone())?;
         }
     }
-    let mut constructors = Vec::new();
+
     for library in &placed {
         let relocations = Dynamic::relocations(library.binary).into_iter();
         let fixups = relocations.filter_map(|relocation| library.fixup(relocation, &mut binder).transpose());
         let fixups = fixups.collect::<Result<Vec<_>>>().with_context(|| explain(library.binary))?;
-        constructors.extend(library.constructors(&fixups));
+        image.bundled_constructors.extend(library.constructors(&fixups));
         image.fixups.extend(fixups);
     }
-    image.constructors.splice(..0, constructors);
+
     image.imports = binder.imports;
     Ok(())
 }

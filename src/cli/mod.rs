@@ -17,6 +17,7 @@ mod output;
 mod progress;
 mod run;
 mod status;
+mod symfiles;
 mod table;
 mod target;
 mod time;
@@ -80,6 +81,7 @@ commands! {
     Check(check),
     Build(build),
     Dev(dev),
+    Symfiles(symfiles),
     Run(run),
     Deploy(deploy),
     Undeploy(undeploy),

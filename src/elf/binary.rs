@@ -11,7 +11,7 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-pub(super) const LAYOUT: Ctx = Ctx { container: Container::Big, le: Endian::Little };
+pub(crate) const LAYOUT: Ctx = Ctx { container: Container::Big, le: Endian::Little };
 
 #[derive(Clone)]
 pub struct Binary {

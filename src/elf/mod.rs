@@ -6,9 +6,9 @@ mod dynamic;
 mod frames;
 mod symbols;
 
-pub(crate) use binary::string_at;
+pub(crate) use binary::{LAYOUT, string_at};
 pub use binary::{Binary, Section};
-pub use container::container;
+pub use container::{Builder, container};
 pub use dynamic::{Dynamic, Relocation, kept_relocations};
 pub use frames::{EncodedPointer, ExceptionTable, Form, Frame, FrameRecords, frames};
 pub use symbols::{Reach, Symbol, SymbolKind, Symbols, demangle};

@@ -94,6 +94,7 @@ impl<'a> Candidate<'a> {
             bias,
             functions: image.functions.iter().map(|function| (function.name.clone(), place(function.span))).collect(),
             eh_frame: place(image.eh_frame),
+            bundled_eh_frames: image.bundled_eh_frames.iter().copied().map(place).collect(),
             bodies: self.plan.replacements.iter().map(body).collect(),
             variables: image.variables.iter().zip(&self.inherited).map(kept).collect(),
             readiness: if self.must_construct { Readiness::Linked } else { Readiness::Constructed },

@@ -119,6 +119,7 @@ pub struct Loaded {
     /// Sorted.
     pub functions: Vec<(String, Range<Address>)>,
     pub eh_frame: Range<Address>,
+    pub bundled_eh_frames: Vec<Range<Address>>,
     /// By the entry of the function that each replaces.
     pub bodies: BTreeMap<Address, Body>,
     pub variables: Vec<Kept>,

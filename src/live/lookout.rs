@@ -220,8 +220,10 @@ impl Ledger {
     pub fn walker(&self, process: &Process, mappings: Vec<Mapping>) -> Walker {
         let mut walker = Walker::with_mappings(process, mappings);
         let agents = self.agents.iter().map(|agent| (agent.code.clone(), agent.eh_frame.clone()));
-        let images = self.images.iter().filter_map(|image| {
-            Some((image.functions.first()?.1.start..image.functions.last()?.1.end, image.eh_frame.clone()))
+        let images = self.images.iter().flat_map(|image| {
+            let code = image.functions.first().zip(image.functions.last()).map(|(low, high)| low.1.start..high.1.end);
+            let tables = image.bundled_eh_frames.iter().chain([&image.eh_frame]);
+            tables.filter_map(move |table| Some((code.clone()?, table.clone())))
         });
         for (code, eh_frame) in agents.chain(images).chain(self.probe_code.iter().cloned()) {
             walker.add_eh_frame(code, eh_frame);

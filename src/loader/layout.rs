@@ -65,6 +65,11 @@ impl<'a> Layout<'a> {
         }
     }
 
+    pub fn unmap(&self, tracer: &Tracer, bias: Address) -> Result<()> {
+        let range = |segment: &Segment| bias + segment.span.start.0..bias + segment.span.end.0;
+        tracer.unmap(&Vec::from_iter(self.segments.iter().map(range)))
+    }
+
     pub fn write(&self, process: &Process, bias: Address, value_of: impl Fn(Value) -> Result<u64>) -> Result<()> {
         let mut pages = Pages { layout: self, pages: BTreeMap::new() };
         for chunk in &self.image.chunks {

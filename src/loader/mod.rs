@@ -83,8 +83,23 @@ impl<'a> Prepared<'a> {
 
     /// Fills in a mapped image. `variables` has the address of each of [`Image::variables`].
     ///
-    /// From here on the target's unwinder may point into the image, so it must never be unmapped.
+    /// Once this has begun, leave the mapping alone: the target's unwinder may point into it.
     pub fn link(&self, tracer: &Tracer, bias: Address, variables: &[Address]) -> Result<()> {
+        let loaded = self.bind(tracer, bias, variables).inspect_err(|_| _ = self.layout.unmap(tracer, bias))?;
+        fail_point("image-written");
+        let scope = loaded.as_ref().unwrap_or(&self.scope);
+        let extended = unwinder::load_if_wanted(tracer, scope, self.module, self.image);
+        let runtime = Runtime::new(tracer, extended.as_ref().unwrap_or(scope));
+        if let Ok(unwinders) = Unwinders::find(runtime.scope, self.module, self.image) {
+            let tables = unwinder::tables(self.image).map(|table| bias + table.start.0..bias + table.end.0);
+            unwinders.register(&runtime, &Vec::from_iter(tables), self.layout.scratch(bias))?;
+        }
+        fail_point("image-registered");
+        self.run_constructors(&runtime.for_patch_code(runtime::PATIENCE), bias, &self.image.bundled_constructors)
+    }
+
+    /// Writes the image. Returns the new scope, if libraries had to be loaded for it.
+    fn bind(&self, tracer: &Tracer, bias: Address, variables: &[Address]) -> Result<Option<Scope>> {
         let process = tracer.process();
         let loaded = self.imports.load_libraries(tracer, &self.scope)?;
         let scope = loaded.as_ref().unwrap_or(&self.scope);
@@ -100,22 +115,17 @@ impl<'a> Prepared<'a> {
                 variables.get(index as usize).map(|address| address.0).context("the patch names a missing variable")
             }
         })?;
-        fail_point("image-written");
-        let extended = unwinder::load_if_wanted(tracer, scope, self.module, self.image);
-        let scope = extended.as_ref().unwrap_or(scope);
-        if let Ok(unwinders) = Unwinders::find(scope, self.module, self.image) {
-            let tables: Vec<_> =
-                unwinder::tables(self.image).map(|table| bias + table.start.0..bias + table.end.0).collect();
-            unwinders.register(&Runtime::new(tracer, scope), &tables, self.layout.scratch(bias))?;
-        }
-        fail_point("image-registered");
-        Ok(())
+        Ok(loaded)
     }
 
     /// Runs the constructors of the image's new variables.
     pub fn construct(&self, tracer: &Tracer, bias: Address, timeout: Duration) -> Result<()> {
-        let runtime = Runtime::new(tracer, &self.scope).with_timeout(timeout);
-        for constructor in &self.image.constructors {
+        let runtime = Runtime::new(tracer, &self.scope).for_patch_code(timeout);
+        self.run_constructors(&runtime, bias, &self.image.constructors)
+    }
+
+    fn run_constructors(&self, runtime: &Runtime, bias: Address, constructors: &[FileAddress]) -> Result<()> {
+        for constructor in constructors {
             let called = runtime.call(Script::new(), bias + constructor.0, &[]);
             called.map_err(|error| runtime::blame(&self.describe(*constructor), error))?;
             fail_point("constructed");
@@ -135,7 +145,7 @@ impl<'a> Prepared<'a> {
         let text = arg.unwrap_or_default().as_bytes();
         let len = text.len() as u64 + 1;
         let copy = tracer.map("arg", &[Region { start: None, len, protection: Protection::READ_WRITE }])?[0];
-        let runtime = Runtime::new(tracer, &self.scope).with_timeout(timeout);
+        let runtime = Runtime::new(tracer, &self.scope).for_patch_code(timeout);
         let written = tracer.process().write(copy, text);
         let result = written.and_then(|()| runtime.call(Script::new(), bias + hook.0, &[copy.into()]));
         fail_point("hook-ran");
@@ -149,6 +159,6 @@ impl<'a> Prepared<'a> {
 /// Runs the `hotfix_on_detach` that lies at `hook`.
 pub fn on_detach(tracer: &Tracer, hook: Address, timeout: Duration) -> Result<()> {
     let scope = Scope::read_program(tracer.process())?;
-    let called = Runtime::new(tracer, &scope).with_timeout(timeout).call(Script::new(), hook, &[]);
+    let called = Runtime::new(tracer, &scope).for_patch_code(timeout).call(Script::new(), hook, &[]);
     called.map(drop).map_err(|error| runtime::blame("hotfix_on_detach", error))
 }

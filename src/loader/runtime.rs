@@ -10,7 +10,7 @@ use std::cell::OnceCell;
 use std::time::Duration;
 
 /// For calls that are not the patch's own, such as `dlopen`.
-const PATIENCE: Duration = Duration::from_secs(10);
+pub const PATIENCE: Duration = Duration::from_secs(10);
 /// Entering one of these already does harm, by running the program's destructors.
 const EXITS: [&str; 3] = ["exit", "quick_exit", "pthread_exit"];
 /// Parts of the names of functions that may hold a lock of a statically linked allocator or C library.
@@ -37,6 +37,7 @@ pub struct Runtime<'r> {
     tracer: &'r Tracer,
     pub scope: &'r Scope,
     timeout: Duration,
+    exits: &'static [&'static str],
     walker: OnceCell<Walker>,
     /// The symbols of the program, which may have an allocator or a whole C library linked in.
     program: OnceCell<Option<Symbols<'r>>>,
@@ -44,11 +45,12 @@ pub struct Runtime<'r> {
 
 impl<'r> Runtime<'r> {
     pub fn new(tracer: &'r Tracer, scope: &'r Scope) -> Self {
-        Self { tracer, scope, timeout: PATIENCE, walker: OnceCell::new(), program: OnceCell::new() }
+        Self { tracer, scope, timeout: PATIENCE, exits: &[], walker: OnceCell::new(), program: OnceCell::new() }
     }
 
-    pub fn with_timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
+    /// For calls of the patch's own code, which may try to exit.
+    pub fn for_patch_code(self, timeout: Duration) -> Self {
+        Self { timeout, exits: &EXITS, ..self }
     }
 
     /// `script` holds the data that `arguments` point to.
@@ -61,7 +63,7 @@ impl<'r> Runtime<'r> {
         let system: Vec<_> = self.scope.members.iter().filter(|member| is_system(member)).collect();
         let library = Library {
             errno_location: self.function("__errno_location"),
-            exits: EXITS.iter().filter_map(|name| self.function(name)).collect(),
+            exits: self.exits.iter().filter_map(|name| self.function(name)).collect(),
             delicate: system.iter().map(|member| member.module().range.clone()).collect(),
             timeout: self.timeout,
         };
