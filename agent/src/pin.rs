@@ -72,6 +72,8 @@ pub enum Pin {
     Entering,
     /// It may be in old code, and only a look at its stack can tell.
     Held,
+    /// Like `Held`, after a ticket that had been redeemed: hotfix may not have seen that in time.
+    Lapsed,
     /// It may be in old code, and its next entry at the ticket's slot may show that it has left.
     Ticket(Ticket),
 }
@@ -88,7 +90,7 @@ impl Pin {
     pub fn enter(self, phase: Phase, entry: Entry) -> (Self, Option<Version>) {
         let has_left = match self {
             Self::Clear | Self::Entering => true,
-            Self::Held => false,
+            Self::Held | Self::Lapsed => false,
             Self::Ticket(ticket) => {
                 ticket.slot == entry.slot && (entry.tail_callers | Class::ANY.bit()) & ticket.class.bit() == 0
             }
@@ -103,6 +105,7 @@ impl Pin {
             Self::Ticket(Ticket { stage: Stage::Issued, .. }) if has_left => ticket(Stage::Redeemed),
             Self::Ticket(Ticket { slot, stage, .. }) if slot == entry.slot => ticket(stage),
             Self::Ticket(Ticket { slot, stage, .. }) if stage != Stage::Own && entry.slot.is_below(slot) => self,
+            Self::Ticket(Ticket { stage: Stage::Redeemed, .. }) | Self::Lapsed => Self::Lapsed,
             Self::Ticket(_) | Self::Held => Self::Held,
         };
         (next, Some(Version::Old))
@@ -120,6 +123,11 @@ impl Pin {
             Self::Ticket(ticket) if ticket.slot == slot => self,
             _ => Self::Ticket(Ticket { slot, class, stage: Stage::Issued }),
         }
+    }
+
+    /// Whether all of the thread's calls are known to have come through gates.
+    pub fn is_drained(self) -> bool {
+        matches!(self, Self::Ticket(Ticket { stage: Stage::Redeemed, .. }) | Self::Lapsed)
     }
 
     /// Whether the call at `slot`, if there is one, is known to have come through a gate.
@@ -159,6 +167,7 @@ impl Word {
             2 => ticket(Stage::Own),
             3 => ticket(Stage::Issued),
             4 => ticket(Stage::Redeemed),
+            5 => Pin::Lapsed,
             _ => Pin::Held,
         }
     }
@@ -181,7 +190,8 @@ impl From<Pin> for Word {
             Pin::Ticket(Ticket { slot, class, stage }) => {
                 (2 + stage as u64) << Self::KIND | u64::from(class.0) << Self::CLASS | slot.0 << Self::SLOT
             }
-            Pin::Held => 5 << Self::KIND,
+            Pin::Lapsed => 5 << Self::KIND,
+            Pin::Held => 6 << Self::KIND,
         })
     }
 }

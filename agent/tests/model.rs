@@ -296,7 +296,7 @@ impl World {
         };
         let vouches = |world: &Self, slot: u64| world.pin(thread).vouches_for(Slot::at(slot));
         let has_returned = match self.look(thread) {
-            _ if first.is_some_and(|slot| vouches(self, slot)) => true,
+            _ if first.is_some() && self.pin(thread).is_drained() => true,
             None => true,
             // As for a sleeper, which is left asleep.
             Some((slot, _, false)) if vouches(self, slot) && self.random.bool() => true,

@@ -112,6 +112,13 @@ impl Walker {
         self.walk_with(registers, |address| word_at(snapshot.sp, &snapshot.stack, address))
     }
 
+    /// Where the frame that `return_address` leads to has its own, if its stack pointer is `sp` on return.
+    pub fn return_slot(&self, snapshot: &Snapshot, return_address: Address, sp: Address) -> Option<Address> {
+        let registers = unwind::from_pc_and_sp(return_address - 1, sp);
+        let stack = self.walk_with(registers, |address| word_at(snapshot.sp, &snapshot.stack, address));
+        stack.frames.first()?.return_slot
+    }
+
     /// Walks a copy of a stack that began at `start`, given the registers by their DWARF numbers,
     /// with the pc last.
     pub fn walk_copy(&self, registers: [Option<u64>; 17], start: Address, stack: &[u8]) -> Stack {

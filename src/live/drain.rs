@@ -55,10 +55,7 @@ impl<'t> Drain<'t> {
 
     /// None once the thread is known to be in no such call.
     fn ungated_call(&mut self, tid: Tid) -> Result<Option<Seen>> {
-        if let Some(&slot) = self.slots.get(&tid)
-            && let Some((_, pin)) = self.own_record(tid)?
-            && pin.vouches_for(Slot::at(slot.0))
-        {
+        if self.slots.contains_key(&tid) && self.own_record(tid)?.is_some_and(|(_, pin)| pin.is_drained()) {
             return Ok(None);
         }
         let (seen, pin) = self.examine(tid, Phase::Draining, false)?;

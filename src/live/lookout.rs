@@ -10,6 +10,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+/// Bounds the time for which a thread is held while its stack is scanned.
+const MOST_CANDIDATES: usize = 64;
+
 /// The code that matters.
 pub struct Zones {
     /// Code in which a call can last: its function's entry, and the class of its tail calls.
@@ -36,31 +39,47 @@ impl Zones {
         self.old.contains(word - 1) || self.detours.contains(word)
     }
 
-    fn judge(&self, stack: Stack, snapshot: &Snapshot) -> Seen {
-        // Walks end early in code that has no unwind tables, such as musl's or a JIT's. A scan can clear the rest.
-        let walked = stack.frames.last().map_or(0, |last| last.sp.0.saturating_sub(snapshot.sp.0) / 8);
-        let rest = || snapshot.words().skip(if stack.complete { usize::MAX } else { walked as usize });
-        let is_known =
-            stack.complete || !snapshot.may_be_in_signal_handler() && !rest().any(|word| self.may_return_to_old(word));
-        let (mut outermost, mut function, mut is_passing) = (None, None, false);
+    fn judge(&self, stack: Stack, snapshot: &Snapshot, walker: &Walker) -> Seen {
+        let (mut sight, mut function, mut is_passing) = (Sight::Clear, None, false);
         for frame in &stack.frames {
-            // A frame of the agent's further out belongs to a probe, around a call that is judged on its own.
+            // A frame of ours that is further out belongs to a probe, around a call that is judged on its own.
             is_passing = (is_passing || !frame.is_return_address) && self.is_passage(frame.site());
             let old = self.old.get(frame.site());
             function = old.map(|&(entry, _)| entry).or(function);
-            let class = if is_passing { Some(Class::ANY) } else { old.map(|&(_, class)| class) };
-            outermost = class.map(|class| (frame, class)).or(outermost);
-        }
-        let sight = match outermost {
-            _ if !is_known => Sight::Unknown,
-            None => Sight::Clear,
-            Some((frame, class)) => {
+            if let Some(class) = if is_passing { Some(Class::ANY) } else { old.map(|&(_, class)| class) } {
                 let slot = frame.return_slot.filter(|_| !frame.in_signal_handler);
-                slot.map_or(Sight::Unknown, |slot| Sight::Inside { slot, class })
+                sight = slot.map_or(Sight::Unknown, |slot| Sight::Inside { slot, class });
             }
-        };
-        let function = function.or_else(|| rest().find_map(|word| Some(self.old.get(word - 1)?.0)));
-        Seen { sight, function, stack }
+        }
+        let mut seen = Seen { sight, function, stack };
+        if !seen.stack.complete {
+            self.scan_the_rest(&mut seen, snapshot, walker);
+        }
+        seen
+    }
+
+    /// Walks end early in code that has no unwind tables, such as musl's or a JIT's. Beyond that, every word that
+    /// might be a return address into old code counts as one. A stale one only makes the ticket too cautious.
+    fn scan_the_rest(&self, seen: &mut Seen, snapshot: &Snapshot, walker: &Walker) {
+        if snapshot.may_be_in_signal_handler() {
+            seen.sight = Sight::Unknown;
+        }
+        let walked = seen.stack.frames.last().map_or(snapshot.sp, |last| last.sp);
+        let places = (snapshot.sp.align_up(8).0..).step_by(8).map(Address);
+        let rest = places.zip(snapshot.words()).filter(|&(at, word)| at >= walked && self.may_return_to_old(word));
+        for (count, (at, word)) in rest.enumerate() {
+            let old = self.old.get(word - 1);
+            seen.function = old.map(|&(entry, _)| entry).or(seen.function);
+            let frame = || walker.return_slot(snapshot, word, at + 8).zip(old);
+            seen.sight = match (seen.sight, (count < MOST_CANDIDATES).then(frame).flatten()) {
+                (Sight::Unknown, _) | (_, None) => Sight::Unknown,
+                (Sight::Inside { slot, .. }, Some((other, _))) if other < slot => seen.sight,
+                (Sight::Inside { slot, class }, Some((other, old))) if other == slot && old.1 != class => {
+                    Sight::Inside { slot, class: Class::ANY }
+                }
+                (_, Some((slot, &(_, class)))) => Sight::Inside { slot, class },
+            };
+        }
     }
 }
 
@@ -137,7 +156,7 @@ impl<'t> Lookout<'t> {
         if let Some((_, seen)) = self.walked.get(&tid).filter(|(before, _)| *before == posture(&snapshot)) {
             return Ok(Some(seen.clone()));
         }
-        let seen = self.zones.judge(self.walker.walk_sleeper(&snapshot), &snapshot);
+        let seen = self.zones.judge(self.walker.walk_sleeper(&snapshot), &snapshot, &self.walker);
         Ok((seen.sight != Sight::Unknown || seen.stack.complete).then_some(seen))
     }
 
@@ -169,7 +188,7 @@ impl<'t> Lookout<'t> {
         if !self.is_suspect(&snapshot) {
             return Ok(Seen::clear());
         }
-        let seen = self.zones.judge(self.walker.walk(thread), &snapshot);
+        let seen = self.zones.judge(self.walker.walk(thread), &snapshot, &self.walker);
         if snapshot.syscall.is_some() {
             self.walked.insert(thread.tid(), (posture(&snapshot), seen.clone()));
         }
