@@ -151,12 +151,22 @@ fn a_thread_is_in_uninterruptible_sleep() {
 }
 
 #[test]
-fn a_thread_is_partway_through_a_large_write() {
-    is_patched(
-        "static int ends[2];
-        static void *send_all(void *unused) { static char data[1 << 20]; faults += write(ends[1], data, sizeof data); return unused; }
-        void start(void) { faults += pipe(ends); SPAWN(send_all); poll(&(struct pollfd){ends[0], POLLIN}, 1, -1); }",
+fn only_thread_is_partway_through_a_large_write() {
+    let fixture = fixture(
+        r#"void start(void) {
+            static char line[1 << 20];
+            int ends[2];
+            faults += pipe(ends);
+            if (fork() == 0) {
+                faults += read(ends[0], line, 1) != 1 || write(1, "ready\n", 6) != 6 || read(0, line, 2) < 0;
+                while (read(ends[0], line, sizeof line) > 0) {}
+            }
+            exit(printf("%ld\n", answer(sizeof line - write(ends[1], line, sizeof line))) < 0);
+        }"#,
     );
+    let mut target = fixture.start();
+    attach(&fixture, &target).run().ok();
+    assert_eq!(target.ask(""), "1");
 }
 
 #[test]

@@ -5,18 +5,11 @@ use crate::ptrace::{Event, Tracee};
 use crate::seccomp::{self, Planned};
 use crate::stub::{self, Frame, Saved, Stub, header};
 use crate::tracer::Deadline;
-use crate::{
-    Address, CallFailure, Error, Mapping, Results, Script, Stopped, Syscall, Tracer, fail_point, restart, snapshot,
-};
+use crate::{Address, CallFailure, Error, Results, Script, Stopped, Syscall, Tracer, fail_point, restart};
 use anyhow::{Result, bail};
 use libc::user_regs_struct;
 use std::time::Duration;
 
-/// Leaf functions keep data this far below the stack pointer.
-const RED_ZONE: u64 = 128;
-
-/// How much of an idle stack's far end a frame may use.
-const SPARE_ROOM: u64 = 32 << 10;
 /// Only a frozen or starved thread takes this long over a script that calls no library.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// How often an overdue call is given a little longer to leave code that takes locks.
@@ -29,7 +22,7 @@ impl Tracer {
         self.stub().map(drop)
     }
 
-    fn stub(&self) -> Result<&Stub> {
+    pub(crate) fn stub(&self) -> Result<&Stub> {
         if let Some(stub) = self.stub.get() {
             return Ok(stub);
         }
@@ -61,15 +54,7 @@ impl Stopped<'_> {
             signal_mask: tracee.signal_mask()?,
             extended_state: if script.has_calls() { tracee.extended_state()? } else { Vec::new() },
         };
-        let frame = match self.place_frame(&tracer.known_mappings()?, script, &saved) {
-            Some(frame) => frame,
-            None => self.place_frame(&tracer.mappings()?, script, &saved).ok_or_else(|| {
-                Error::unsafe_to_enter(
-                    "no thread has room left on its stack",
-                    "try again when it is less deep in calls",
-                )
-            })?,
-        };
+        let frame = Frame::at(self.find_room(Frame::len(script, &saved), script.stack_room)?, script);
         tracer.process().write(frame.start, &frame.encode(&saved))?;
         fail_point("frame-written");
         let registers = &mut *self.registers;
@@ -83,29 +68,6 @@ impl Stopped<'_> {
         let Some(section) = section.filter(|section| !section.is_null()) else { return Ok(()) };
         let (start, len) = (process.read_address(section + 8)?, process.read_u64(section + 16)?);
         if self.pc() - start < len { self.set_pc(process.read_address(section + 24)?) } else { Ok(()) }
-    }
-
-    /// Frames go on the thread's own stack. Alternate and coroutine stacks are often carved from the
-    /// heap, so that nothing tells where they end.
-    fn place_frame<'s>(&self, mappings: &[Mapping], script: &'s Script, saved: &Saved) -> Option<Frame<'s>> {
-        let process = self.tracer.process();
-        let (is_main, tls) = (self.tid() == process.pid(), self.thread_pointer());
-        let (stack, top) = match snapshot::own_stack(mappings, is_main, self.sp(), tls) {
-            Some(own) => (own, self.sp() - RED_ZONE),
-            None => {
-                Mapping::holding(mappings, self.sp())?;
-                let idle = if is_main { snapshot::main_stack(mappings) } else { snapshot::guarded(mappings, tls) }?;
-                // The far end is free if the thread has never come near it.
-                let approach = process.read_vec(idle.start + SPARE_ROOM, SPARE_ROOM as usize).ok()?;
-                let untouched = idle.end - idle.start > 2 * SPARE_ROOM && approach.iter().all(|&byte| byte == 0);
-                untouched.then(|| (idle.clone(), idle.start + SPARE_ROOM))?
-            }
-        };
-        let frame = Frame::below(top, script, saved);
-        let lowest = frame.start - script.stack_room;
-        // Reading below the main stack makes it grow, and reading a guard region fails.
-        let fits = lowest >= stack.start || (is_main && Mapping::holding(mappings, lowest).is_none());
-        (fits && process.read_u64(lowest).is_ok()).then_some(frame)
     }
 }
 

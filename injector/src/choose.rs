@@ -34,7 +34,7 @@ impl Tracer {
         for round in 0u32.. {
             for tid in candidates {
                 // Another thread may do, so one that cannot be stopped gets little time.
-                let wait = if self.cost_of_stop(tid) == Some(Cost::ShortCount) { Duration::ZERO } else { PATIENCE / 4 };
+                let wait = if self.cost_of_stop(tid) == Some(Cost::Stuck) { Duration::ZERO } else { PATIENCE / 4 };
                 match self.stop(tid, wait)? {
                     Stop::Stopped(mut thread) => match vet(&thread).and_then(|()| thread.run(script)) {
                         Err(error) if matches!(error.downcast_ref(), Some(Error::Unsafe { .. })) => {
@@ -67,7 +67,7 @@ impl Tracer {
         match task.activity() {
             Activity::Gone => None,
             Activity::Running => Some(Cost::Delay),
-            Activity::Asleep { .. } if task.state() == Some('D') => Some(Cost::ShortCount),
+            Activity::Asleep { .. } if task.state() == Some('D') => Some(Cost::Stuck),
             Activity::Asleep { syscall, .. } => Some(syscall.map_or(Cost::Delay, |call| call.cost_of_stop())),
         }
     }

@@ -122,8 +122,7 @@ impl fmt::Display for Error {
             }
             Self::Stuck(tid) => write!(
                 f,
-                "thread {tid} cannot be stopped: it is frozen, in uninterruptible sleep, or partway through a transfer \
-                 that a stop would cut short; try again when it has moved on"
+                "thread {tid} cannot be stopped: it is frozen or in uninterruptible sleep; try again when it has woken"
             ),
             Self::Unsafe { reason, advice } => write!(f, "{reason}; {advice}"),
             Self::Call(failure) => write!(f, "a function called in the target {failure}"),

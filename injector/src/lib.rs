@@ -21,6 +21,7 @@ mod process;
 mod ptrace;
 mod region;
 mod restart;
+mod room;
 mod script;
 mod seccomp;
 mod snapshot;
@@ -29,6 +30,7 @@ mod stopped;
 mod stub;
 mod task;
 mod tracer;
+mod transfer;
 mod unwind;
 mod walker;
 

@@ -7,7 +7,7 @@ use libc::user_regs_struct;
 const ERESTARTSYS: i64 = -512;
 const ERESTARTNOINTR: i64 = -513;
 /// Starts the call afresh, unless a signal handler runs first: then it fails with EINTR.
-const ERESTARTNOHAND: i64 = -514;
+pub(crate) const ERESTARTNOHAND: i64 = -514;
 /// Likewise, but through `restart_syscall`, which knows how much of a timeout is left.
 pub(crate) const ERESTART_RESTARTBLOCK: i64 = -516;
 
@@ -22,8 +22,8 @@ pub(crate) enum Cost {
     LaterTimeout,
     /// It has work to do.
     Delay,
-    /// It sleeps in a call that would return early, with a part of its data moved.
-    ShortCount,
+    /// It is in uninterruptible sleep, and would stop only later.
+    Stuck,
 }
 
 impl Syscall {
@@ -34,12 +34,8 @@ impl Syscall {
     pub(crate) fn cost_of_stop(self) -> Cost {
         use libc::*;
         let [_, second, third, fourth, ..] = self.arguments;
-        let waits_for_all = |flags: u64| flags & MSG_WAITALL as u64 != 0;
         match self.number {
-            SYS_write | SYS_sendto if third > PIPE_BUF as u64 => Cost::ShortCount,
-            SYS_writev | SYS_sendmsg | SYS_sendmmsg => Cost::ShortCount,
-            SYS_recvfrom if waits_for_all(fourth) => Cost::ShortCount,
-            SYS_recvmsg if waits_for_all(third) => Cost::ShortCount,
+            _ if self.is_transfer() => Cost::Delay,
             SYS_epoll_wait | SYS_epoll_pwait if (fourth as i32) < 0 => Cost::Nothing,
             SYS_rt_sigtimedwait if third == 0 => Cost::Nothing,
             SYS_futex if second & 0x7f == FUTEX_LOCK_PI as u64 => Cost::Delay,

@@ -2,7 +2,7 @@
 
 use crate::ptrace::Tracee;
 use crate::restart::{self, ERESTART_RESTARTBLOCK};
-use crate::{Address, Syscall, Tid, Tracer, seccomp};
+use crate::{Address, Syscall, Tid, Tracer, seccomp, transfer};
 use anyhow::Result;
 use libc::user_regs_struct;
 use std::time::Instant;
@@ -13,6 +13,8 @@ pub struct Stopped<'t> {
     pub(crate) tracee: Tracee,
     /// What the thread will go on with. Boxed, as thousands of threads may be moved about.
     pub(crate) registers: Box<user_regs_struct>,
+    /// Whether the stop has cut short a transfer, which the thread is to finish.
+    cut_short: bool,
     since: Instant,
 }
 
@@ -34,7 +36,13 @@ impl<'t> Stopped<'t> {
                 tracee.set_registers(registers).ok()?;
             }
         }
-        Some(Self { tracer, tracee, registers: Box::new(registers), since })
+        let mut has_ended = false;
+        if let Some(unwrapped) = transfer::unwrapped(tracer, &registers) {
+            (registers, has_ended) = unwrapped;
+            tracee.set_registers(registers).ok()?;
+        }
+        let cut_short = !has_ended && transfer::is_cut_short(tracer.process(), tracee.0, &registers);
+        Some(Self { tracer, tracee, registers: Box::new(registers), cut_short, since })
     }
 
     pub fn tid(&self) -> Tid {
@@ -71,6 +79,10 @@ impl<'t> Stopped<'t> {
 
 impl Drop for Stopped<'_> {
     fn drop(&mut self) {
+        if self.cut_short {
+            // Without room for that, the short count is at least a true one.
+            let _ = self.continue_transfer();
+        }
         if self.tracee.detach().is_err() {
             // It is being killed, or never came back from a script.
             self.tracer.release_when_stopped(self.tracee);

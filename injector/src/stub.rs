@@ -63,12 +63,14 @@ pub(crate) struct Stub {
     pub returned: Address,
     /// Where the thread is when it has run every step, and has not begun to restore itself.
     pub waiting: RangeInclusive<Address>,
+    /// Just past the system call that makes the rest of a transfer.
+    pub transferred: Address,
 }
 
 impl Stub {
     /// Puts the stub into unused bytes of a page of code, unless it is there already.
     pub fn install(process: &Process, mappings: &[Mapping]) -> Result<Self> {
-        let (code, [returned, finished, waited]) = assemble()?;
+        let (code, [returned, finished, waited, transferred]) = assemble()?;
         let len = code.len() as u64;
         let vdso = mappings
             .iter()
@@ -82,7 +84,12 @@ impl Stub {
             let free = start >= slack.start && present.iter().all(|&byte| byte == 0);
             if present == code || (free && process.write(start, &code).is_ok()) {
                 let waiting = start + finished..=start + waited;
-                return Ok(Self { code: start..start + len, returned: start + returned, waiting });
+                return Ok(Self {
+                    code: start..start + len,
+                    returned: start + returned,
+                    waiting,
+                    transferred: start + transferred,
+                });
             }
         }
         Err(process.explain(Error::unsafe_to_enter(
@@ -92,10 +99,10 @@ impl Stub {
     }
 }
 
-/// The code, and the offsets of the three places that the tracer needs to know.
-fn assemble() -> Result<(Vec<u8>, [u64; 3])> {
+/// The code, and the offsets of the places that the tracer needs to know.
+fn assemble() -> Result<(Vec<u8>, [u64; 4])> {
     let mut a = CodeAssembler::new(64)?;
-    let [mut returned, mut finished, mut waited] = [(); 3].map(|()| a.create_label());
+    let [mut returned, mut finished, mut waited, mut transferred] = [(); 4].map(|()| a.create_label());
     save_errno(&mut a)?;
     run_steps(&mut a, &mut returned)?;
     restore_errno(&mut a)?;
@@ -104,9 +111,11 @@ fn assemble() -> Result<(Vec<u8>, [u64; 3])> {
     wait_for_tracer(&mut a)?;
     a.set_label(&mut waited)?;
     restore_thread(&mut a)?;
+    finish_transfer(&mut a, &mut transferred)?;
     let result = a.assemble_options(0, BlockEncoderOptions::RETURN_NEW_INSTRUCTION_OFFSETS)?;
-    let offsets = [result.label_ip(&returned)?, result.label_ip(&finished)?, result.label_ip(&waited)?];
-    Ok((result.inner.code_buffer, offsets))
+    let [returned, finished, waited, transferred] =
+        [returned, finished, waited, transferred].map(|label| result.label_ip(&label));
+    Ok((result.inner.code_buffer, [returned?, finished?, waited?, transferred?]))
 }
 
 fn frame(offset: u64) -> AsmMemoryOperand {
@@ -219,6 +228,22 @@ fn restore_thread(a: &mut CodeAssembler) -> Result<()> {
     Ok(a.iretq()?)
 }
 
+/// The second way into the stub: see [`crate::transfer`], which lays out its frame.
+fn finish_transfer(a: &mut CodeAssembler, transferred: &mut CodeLabel) -> Result<()> {
+    a.syscall()?;
+    a.set_label(transferred)?;
+    // An error leaves the count as it was.
+    a.xor(esi, esi)?;
+    a.test(rax, rax)?;
+    a.cmovns(rsi, rax)?;
+    a.pop(rax)?;
+    a.pop(rax)?;
+    a.add(rax, rsi)?;
+    a.pop(rsi)?;
+    a.pop(rdx)?;
+    Ok(a.iretq()?)
+}
+
 /// All that a borrowed thread gets back.
 pub(crate) struct Saved {
     pub registers: user_regs_struct,
@@ -234,10 +259,13 @@ pub(crate) struct Frame<'s> {
 }
 
 impl<'s> Frame<'s> {
-    /// The highest frame that ends at or below `top`.
-    pub fn below(top: Address, script: &'s Script, saved: &Saved) -> Self {
-        let len = Self { start: Address(0), script }.extended_state().0 + saved.extended_state.len() as u64;
-        Self { start: (top - len).align_down(64), script }
+    /// `start` is aligned to 64 bytes.
+    pub fn at(start: Address, script: &'s Script) -> Self {
+        Self { start, script }
+    }
+
+    pub fn len(script: &Script, saved: &Saved) -> u64 {
+        Frame::at(Address(0), script).extended_state().0 + saved.extended_state.len() as u64
     }
 
     fn step(&self, index: usize) -> Address {

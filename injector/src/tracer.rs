@@ -1,9 +1,9 @@
 //! Stopping threads: one at a time, or all at once.
 
 use crate::ptrace::{self, Event, Tracee};
-use crate::restart::Cost;
+
 use crate::status::Status;
-use crate::task::Activity;
+
 use crate::{Error, Mapping, Process, Stopped, Tid, access, fail_point, helper, stub::Stub};
 use anyhow::{Result, bail};
 use nix::sys::signal::{SigSet, Signal};
@@ -34,7 +34,7 @@ pub struct Tracer {
 pub enum Stop<'t> {
     Stopped(Stopped<'t>),
     Gone,
-    /// It stayed in uninterruptible sleep, or in a transfer that a stop would cut short.
+    /// It stayed in uninterruptible sleep, or got no turn on a processor.
     Stuck,
 }
 
@@ -237,13 +237,7 @@ impl Tracer {
 
     fn wait_until_stoppable(&self, tid: Tid, deadline: Deadline) -> bool {
         let task = self.process.task(tid);
-        let stoppable = || match task.activity() {
-            Activity::Asleep { syscall, .. } => {
-                syscall.is_none_or(|call| call.cost_of_stop() != Cost::ShortCount) && task.state() != Some('D')
-            }
-            Activity::Running | Activity::Gone => true,
-        };
-        self.wait_until(deadline, || stoppable().then_some(())).is_some()
+        self.wait_until(deadline, || (task.state() != Some('D')).then_some(())).is_some()
     }
 
     /// `None` if the thread has exited.

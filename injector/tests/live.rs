@@ -137,6 +137,28 @@ fn a_borrowed_thread_restores_itself_when_the_helper_is_killed() {
 }
 
 #[test]
+fn no_blocking_transfer_comes_up_short() {
+    let mut subject = Subject::start(&["-DSTREAMS"]);
+    let walker = Walker::new(&subject.process).unwrap();
+    let walked = trace(&subject.process, PATIENCE, |tracer| {
+        let mut walked = 0;
+        for (round, &tid) in subject.threads[5..].iter().cycle().take(600).enumerate() {
+            let Stop::Stopped(mut thread) = tracer.stop(tid, PATIENCE)? else { panic!() };
+            let is_whole = walker.walk(&thread).complete;
+            if is_whole && round % 3 == 0 {
+                thread.run(&Script::new())?;
+            }
+            walked += u32::from(is_whole);
+            drop(thread);
+            tracer.sleep(Duration::from_micros(100));
+        }
+        Ok(walked)
+    });
+    assert!(walked.unwrap() > 500);
+    subject.assert_unharmed();
+}
+
+#[test]
 fn mappings_carry_our_name_and_leave_no_open_file() {
     let subject = Subject::start(&[]);
     let process = &subject.process;

@@ -9,8 +9,14 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
+
+#ifndef STREAMS
+#define STREAMS 0
+#endif
 
 static _Atomic long faults, computing;
 
@@ -74,6 +80,30 @@ static void *handle_on_other_stack(void *unused)
     return unused;
 }
 
+/* Two threads that move numbered words through a socket, by each call that promises to move them all. */
+enum { WORDS = 1 << 18 };
+static int ends[2];
+
+static void *stream(void *is_sender)
+{
+    long *words = calloc(WORDS, sizeof *words), size = WORDS * sizeof *words;
+    struct iovec parts[] = {{words, 8}, {words + 1, size / 2}, {words + 1 + WORDS / 2, size / 2 - 8}};
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 3};
+    for (long round = 0;; round++) {
+        for (long i = 0; is_sender && i < WORDS; i++)
+            words[i] = round + i;
+        if (!is_sender)
+            faults += size != (round % 2 ? recv(ends[0], words, size, MSG_WAITALL) : recvmsg(ends[0], &message, MSG_WAITALL));
+        else if (round % 2)
+            faults += size != (round % 4 == 1 ? write(ends[1], words, size) : writev(ends[1], parts, 3));
+        else
+            faults += size != (round % 4 ? send(ends[1], words, size, 0) : sendmsg(ends[1], &message, 0));
+        for (long i = 0; i < WORDS; i++)
+            faults += words[i] != round + i;
+    }
+    return NULL;
+}
+
 int main(void)
 {
     void *(*threads[])(void *) = {compute, wait_for_events, nap, handle_on_other_stack};
@@ -81,6 +111,9 @@ int main(void)
     atexit(on_exit_);
     for (int i = 0; i < 4; i++)
         pthread_create(&(pthread_t){0}, NULL, threads[i], NULL);
+    if (STREAMS && socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0)
+        for (long is_sender = 0; is_sender < 2; is_sender++)
+            pthread_create(&(pthread_t){0}, NULL, stream, (void *)is_sender);
     while (!computing)
         usleep(100);
     setvbuf(stdout, NULL, _IOLBF, 0);
