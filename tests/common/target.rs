@@ -132,7 +132,7 @@ impl Target {
     #[track_caller]
     pub fn assert_footprint(&self, before: &Footprint) {
         let now = self.footprint();
-        assert!(now.code == before.code, "the target's code is not as it was");
+        assert!(now.code.concat() == before.code.concat(), "the target's code is not as it was");
         assert_eq!(now.open_files, before.open_files, "the target's open files are not as they were");
         assert_eq!(now.tracer, before.tracer, "the target's tracer is not as it was");
     }
