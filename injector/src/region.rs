@@ -104,10 +104,15 @@ impl Tracer {
                 }
             }
         }
+        self.note_mappings(starts.iter().zip(regions).map(|(&start, &Region { len, protection, .. })| {
+            let (range, path) = (start..(start + len).align_up(PAGE), format!("/memfd:{LABEL_PREFIX}{label}").into());
+            Mapping { range, protection, shared: false, offset: 0, inode: 0, path, deleted: true }
+        }));
         Ok(starts)
     }
 
     pub fn unmap(&self, ranges: &[Range<Address>]) -> Result<()> {
+        self.forget_mappings();
         for batch in ranges.chunks(REGIONS_AT_ONCE) {
             let mut script = Script::new();
             let unmap = |range: &Range<Address>| {

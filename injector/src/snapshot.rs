@@ -74,16 +74,15 @@ impl Walker {
     /// Copies a thread's stack if it is asleep, and leaves it so.
     pub fn look(&mut self, tid: Tid) -> Result<Look> {
         let task = self.process.task(tid);
-        let turns = task.turns();
-        Ok(match task.activity() {
-            Activity::Gone => Look::Gone,
-            Activity::Running => Look::Running,
+        let look = task.while_idle(|| match task.activity() {
+            Activity::Gone => Ok(Look::Gone),
+            Activity::Running => Ok(Look::Running),
             Activity::Asleep { syscall, sp, pc } => {
                 self.learn_of(sp)?;
-                let snapshot = self.copy(tid, pc, sp, syscall, None);
-                if turns.is_some() && task.turns() == turns { Look::Asleep(snapshot) } else { Look::Running }
+                Ok(Look::Asleep(self.copy(tid, pc, sp, syscall, None)))
             }
-        })
+        });
+        look.unwrap_or_else(|| Ok(if matches!(task.activity(), Activity::Gone) { Look::Gone } else { Look::Running }))
     }
 
     /// The same for a stopped thread, to be scanned when its stack cannot be walked.

@@ -3,7 +3,7 @@
 use crate::status::{Status, read_proc};
 use crate::{Address, Pid, Process, Tid, ptrace};
 use std::fs::File;
-use std::io::Read;
+use std::os::unix::fs::FileExt;
 
 /// A system call in progress.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,11 +31,12 @@ pub(crate) struct Task {
 }
 
 impl Task {
-    /// One `read` gets the whole of a file of one line.
+    fn open(self, name: &str) -> Option<File> {
+        File::open(format!("/proc/{}/task/{}/{name}", self.pid, self.tid)).ok()
+    }
+
     fn line(self, name: &str) -> Option<String> {
-        let mut line = [0; 256];
-        let len = File::open(format!("/proc/{}/task/{}/{name}", self.pid, self.tid)).ok()?.read(&mut line).ok()?;
-        Some(String::from_utf8_lossy(&line[..len]).into_owned())
+        read_line(&self.open(name)?)
     }
 
     pub fn activity(self) -> Activity {
@@ -68,13 +69,32 @@ impl Task {
 
     /// A count that grows whenever the thread gets a turn on a processor.
     pub fn turns(self) -> Option<u64> {
-        let counted = self.line("schedstat").and_then(|line| line.split_ascii_whitespace().nth(2)?.parse().ok());
+        self.turns_in(self.open("schedstat").as_ref())
+    }
+
+    /// The result of `work`, if the thread got no turn meanwhile.
+    pub fn while_idle<T>(self, work: impl FnOnce() -> T) -> Option<T> {
+        // Opening the file takes several times as long as reading it.
+        let schedstat = self.open("schedstat");
+        let (turns, result) = (self.turns_in(schedstat.as_ref()), work());
+        (turns.is_some() && self.turns_in(schedstat.as_ref()) == turns).then_some(result)
+    }
+
+    fn turns_in(self, schedstat: Option<&File>) -> Option<u64> {
+        let counted = schedstat.and_then(read_line).and_then(|line| line.split_ascii_whitespace().nth(2)?.parse().ok());
         // Kernels without CONFIG_SCHED_INFO count only the ends of turns, and only in a slower file.
         counted.filter(|&turns| turns > 0).or_else(|| {
             let status = Status::of(self.tid).ok().filter(|status| status.state() != 'R')?;
             Some(status.number::<u64>("voluntary_ctxt_switches") + status.number::<u64>("nonvoluntary_ctxt_switches"))
         })
     }
+}
+
+/// One `read` gets the whole of a file of one line.
+fn read_line(file: &File) -> Option<String> {
+    let mut line = [0; 256];
+    let len = file.read_at(&mut line, 0).ok()?;
+    Some(String::from_utf8_lossy(&line[..len]).into_owned())
 }
 
 impl Process {

@@ -90,9 +90,22 @@ impl Tracer {
     }
 
     /// The mappings as last read, which is slow when there are many threads.
-    pub(crate) fn known_mappings(&self) -> Result<Rc<[Mapping]>> {
+    pub fn known_mappings(&self) -> Result<Rc<[Mapping]>> {
         let known = self.mappings.borrow().clone();
         known.map_or_else(|| self.mappings(), Ok)
+    }
+
+    /// Adds mappings that we have made to those that are known, which spares a reading.
+    pub(crate) fn note_mappings(&self, made: impl Iterator<Item = Mapping>) {
+        if let Some(known) = self.mappings.borrow_mut().as_mut() {
+            let mut all: Vec<_> = known.iter().cloned().chain(made).collect();
+            all.sort_by_key(|mapping| mapping.range.start);
+            *known = all.into();
+        }
+    }
+
+    pub(crate) fn forget_mappings(&self) {
+        self.mappings.take();
     }
 
     /// The target's mappings, read afresh. Asking here spares the tracer a reading of its own.

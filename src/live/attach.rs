@@ -8,7 +8,7 @@ use super::{Attached, Outcome, Session, enter, status};
 use crate::plan::{Digest, Original, Plan};
 use crate::refusal::{Refusal, Rule, Violation};
 use anyhow::Result;
-use hotfix_injector::{Address, Error, Module, Process};
+use hotfix_injector::{Address, Error, Mapping, Module, Process};
 use std::ffi::OsString;
 use std::time::{Duration, SystemTime};
 
@@ -79,7 +79,7 @@ impl<'a> Attachment<'a> {
         if self.is_in_force(&ledger) {
             return Ok(Attached { outcome: Outcome::AlreadyAttached, ..self.report() });
         }
-        let report = self.check(&mut ledger)?.report;
+        let report = self.check(&mut ledger, &self.process.mappings()?)?.report;
         Ok(Attached { outcome: Outcome::DryRun, ..report })
     }
 
@@ -89,7 +89,8 @@ impl<'a> Attachment<'a> {
         if self.is_in_force(session.ledger()) {
             return Ok(Attached { outcome: Outcome::AlreadyAttached, ..self.report() });
         }
-        let Checked { functions, mut patches, candidate, report } = self.check(session.ledger_mut())?;
+        let Checked { functions, mut patches, candidate, report } =
+            self.check(&mut session.journal.ledger, &session.mappings)?;
         if let Err(obstacle) = session.redirect_all(self.module, &functions)? {
             return Err(self.refusal(vec![*obstacle]));
         }
@@ -109,15 +110,20 @@ impl<'a> Attachment<'a> {
     }
 
     /// Reads the target, and leaves it and the ledger as they were.
-    fn check(&self, ledger: &mut Ledger) -> Result<Checked<'a>> {
+    fn check(&self, ledger: &mut Ledger, mappings: &[Mapping]) -> Result<Checked<'a>> {
         let mut violations = Vec::new();
         let functions = self.verify_code(ledger, &mut violations)?;
         let earlier = self.earlier_version(ledger).map(|patch| &ledger.images[patch.image]);
         let outcome = if earlier.is_some() { Outcome::Updated } else { Outcome::Attached };
 
         let mut patches: Vec<_> = ledger.patches.iter().filter(|it| it.name != self.request.name).cloned().collect();
-        let mut candidate =
-            Candidate::new(self.process, self.module, (self.plan, self.digest), &self.request.name, ledger)?;
+        let mut candidate = Candidate::new(
+            (self.process, mappings),
+            self.module,
+            (self.plan, self.digest),
+            &self.request.name,
+            ledger,
+        )?;
         violations.extend(earlier.map(|earlier| candidate.inherit(earlier)).unwrap_or_default());
         let is_unchanged = |&entry: &Address| {
             self.plan.unchanged.binary_search_by_key(&(entry - self.module.bias), |entry| entry.0).is_ok()

@@ -67,17 +67,8 @@ impl Session<'_> {
         let protection = if purpose == Purpose::Data { Protection::READ_WRITE } else { Protection::READ_EXECUTE };
         let start = self.tracer.map(label, &[hotfix_injector::Region { start, len, protection }])?[0];
         fail_point("region-mapped");
-        let range = start..start + len;
-        self.note_mapping(range.clone(), protection);
-        Ok(self.adopt(range, purpose))
-    }
-
-    /// Spares a reading of the target's mappings, which takes long when it has many threads.
-    pub(super) fn note_mapping(&mut self, range: Range<Address>, protection: Protection) {
-        let index = self.mappings.partition_point(|mapping| mapping.range.start < range.start);
-        let path = Default::default();
-        let mapping = Mapping { range, protection, shared: false, offset: 0, inode: 0, path, deleted: false };
-        self.mappings.insert(index, mapping);
+        self.mappings = self.tracer.known_mappings()?;
+        Ok(self.adopt(start..start + len, purpose))
     }
 
     fn adopt(&mut self, range: Range<Address>, purpose: Purpose) -> usize {

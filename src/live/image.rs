@@ -7,7 +7,7 @@ use crate::loader::Prepared;
 use crate::plan::{Digest, Plan, Replacement, Value, Variable};
 use crate::refusal::{Rule, Violation};
 use anyhow::Result;
-use hotfix_injector::{Address, Module, Process};
+use hotfix_injector::{Address, Mapping, Module, Process};
 use std::collections::HashMap;
 use std::ffi::OsStr;
 
@@ -29,7 +29,7 @@ pub struct Candidate<'a> {
 impl<'a> Candidate<'a> {
     /// Refuses an image that needs what neither the process nor another patch can give.
     pub fn new(
-        process: &Process,
+        target: (&Process, &[Mapping]),
         module: &'a Module,
         (plan, digest): (&'a Plan, Digest),
         name: &OsStr,
@@ -38,7 +38,7 @@ impl<'a> Candidate<'a> {
         let others = || ledger.patches.iter().rev().filter(|patch| patch.name != name).map(|patch| patch.image);
         let exports: Vec<_> = others().flat_map(|index| ledger.images[index].exports.clone()).collect();
         let name = name.to_string_lossy().into_owned();
-        let prepared = Prepared::with_exports(process, module, &plan.image, &name, &exports)?;
+        let prepared = Prepared::with_exports(target, module, &plan.image, &name, &exports)?;
         let used = prepared.used_exports();
         let needs = others().filter(|&index| ledger.images[index].exports.iter().any(|(_, at)| used.contains(at)));
         let (needs, inherited) = (needs.collect(), vec![None; plan.image.variables.len()]);

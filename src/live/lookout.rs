@@ -130,7 +130,7 @@ impl<'t> Lookout<'t> {
         Self {
             zones,
             tracer: session.tracer,
-            walker: session.ledger().walker(session.process(), session.mappings.clone()),
+            walker: session.ledger().walker(session.process(), session.mappings.to_vec()),
             is_warm: false,
             vdso: vdso.map(|mapping| mapping.range.clone()).unwrap_or_default(),
             walked: HashMap::new(),

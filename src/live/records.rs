@@ -10,7 +10,7 @@ use std::mem::offset_of;
 use std::time::Duration;
 
 const RECORD: u64 = size_of::<Record>() as u64;
-const FEWEST: u64 = 1024;
+const FEWEST: u64 = PAGE / RECORD;
 const MOST: u64 = 1 << 23;
 /// In `AT_HWCAP2`.
 const HWCAP2_FSGSBASE: u64 = 2;
@@ -31,7 +31,7 @@ impl<'t> Session<'t> {
 
     /// Sees to it that the ledger has room for the records of so many threads, and of as many again.
     pub(super) fn reserve_records(&mut self, threads: usize) -> Result<()> {
-        let len = (2 * threads as u64).next_power_of_two().clamp(FEWEST, MOST) * RECORD;
+        let len = (2 * threads as u64 + FEWEST / 2).next_power_of_two().clamp(FEWEST, MOST) * RECORD;
         if self.ledger().records.end - self.ledger().records.start < len {
             let start = self.allocate_data(len, PAGE)?;
             self.ledger_mut().records = start..start + len;

@@ -9,6 +9,7 @@ use anyhow::{Result, bail, ensure};
 use hotfix_injector::{Address, Mapping, Process, Tracer, fail_point, trace};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::mem::offset_of;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 /// How long to wait for another command's turn to end, if the timeout is shorter.
@@ -19,7 +20,7 @@ pub struct Session<'t> {
     /// How long to wait for a thread.
     pub timeout: Duration,
     pub(super) journal: Journal,
-    pub(super) mappings: Vec<Mapping>,
+    pub(super) mappings: Rc<[Mapping]>,
     pub(super) claims: Claims,
     /// As in [`hotfix_agent::Control`].
     pub(super) id: u64,
@@ -85,7 +86,7 @@ pub(super) fn read_journal(process: &Process, mappings: &[Mapping]) -> Result<Jo
 
 impl<'t> Session<'t> {
     fn open(tracer: &'t Tracer, timeout: Duration) -> Result<Self> {
-        let mappings = tracer.mappings()?.to_vec();
+        let mappings = tracer.mappings()?;
         let journal = read_journal(tracer.process(), &mappings)?;
         let claims = journal.ledger.claims();
         let mut session =
@@ -120,7 +121,7 @@ impl<'t> Session<'t> {
     }
 
     pub(super) fn refresh_mappings(&mut self) -> Result<()> {
-        self.mappings = self.tracer.mappings()?.to_vec();
+        self.mappings = self.tracer.mappings()?;
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use super::{Busy, Session, Unfinished};
 use crate::loader;
 use anyhow::{Context, Result};
 use hotfix_agent::Phase;
-use hotfix_injector::fail_point;
+use hotfix_injector::{PAGE, fail_point};
 
 impl<'t> Session<'t> {
     /// Puts `patches` in force instead of the present ones, all at once or not at all. `last_step` runs when
@@ -117,7 +117,10 @@ impl<'t> Session<'t> {
     fn close_gates(&mut self) -> Result<()> {
         self.reroute()?;
         self.enter_phase(Phase::Before, "gates-closed")?;
-        self.discard(self.ledger().records.clone())?;
+        let records = self.ledger().records.clone();
+        if records.end - records.start > PAGE {
+            self.discard(records)?;
+        }
         self.tidy()?;
         let hooks = self.run_detach_hooks();
         let ledger = self.ledger();

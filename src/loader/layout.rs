@@ -52,7 +52,8 @@ impl<'a> Layout<'a> {
         let near = if low_addresses { Address(0)..module.end } else { module.clone() };
         let mut tries = 0..8;
         loop {
-            let start = free_near(&tracer.mappings()?, &near, self.span().len())
+            let mappings = if tries.start == 0 { tracer.known_mappings()? } else { tracer.mappings()? };
+            let start = free_near(&mappings, &near, self.span().len())
                 .context("the process has no room for the patch within 2 GiB of the code that it fixes")?;
             let bias = start - self.span().start.0;
             let regions: Vec<_> = self.segments.iter().map(|segment| region(bias, segment)).collect();

@@ -19,7 +19,7 @@ pub use unwinder::unwinder_in;
 use crate::address::FileAddress;
 use crate::plan::{Image, Value};
 use anyhow::{Context, Result, ensure};
-use hotfix_injector::{Address, Module, Process, Protection, Region, Script, Tracer, fail_point};
+use hotfix_injector::{Address, Mapping, Module, Process, Protection, Region, Script, Tracer, fail_point};
 use imports::Imports;
 use layout::Layout;
 use runtime::Runtime;
@@ -42,18 +42,18 @@ pub struct Prepared<'a> {
 impl<'a> Prepared<'a> {
     /// Refuses, in the name of `patch`, an image that needs what the process cannot give.
     pub fn new(process: &Process, module: &'a Module, image: &'a Image, patch: &str) -> Result<Self> {
-        Self::with_exports(process, module, image, patch, &[])
+        Self::with_exports((process, &process.mappings()?), module, image, patch, &[])
     }
 
-    /// The same, with the names that earlier patches export, latest first.
+    /// The same, given the process's mappings, and with the names that earlier patches export, latest first.
     pub fn with_exports(
-        process: &Process,
+        (process, mappings): (&Process, &[Mapping]),
         module: &'a Module,
         image: &'a Image,
         patch: &str,
         exports: &[(String, Address)],
     ) -> Result<Self> {
-        let scope = Scope::read(process, module)?;
+        let scope = Scope::new(process, &process.modules_in(mappings)?, module);
         let imports = Imports::check(&scope, image, patch, exports)?;
         Unwinders::find(&scope, module, image).map_err(|violation| violation.refuse(patch))?;
         Ok(Self { module, image, scope, imports, layout: Layout::new(image)? })

@@ -77,7 +77,7 @@ impl Scope {
         Self::read(&self.process, &self.home)
     }
 
-    fn new(process: &Process, modules: &[Module], home: &Module) -> Self {
+    pub fn new(process: &Process, modules: &[Module], home: &Module) -> Self {
         let member = |module| Member {
             exports: Exports::new(module),
             lifetime: Lifetime::Unknown,
