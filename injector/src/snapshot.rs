@@ -42,6 +42,17 @@ impl Snapshot {
         inside || self.may_be_in_signal_handler()
     }
 
+    /// Each pc at which a signal may have interrupted the thread; `None` if some frames may not be in the copy.
+    pub fn interruptions(&self) -> Option<Vec<Address>> {
+        let words: Vec<_> = self.words().collect();
+        let end = self.sp + self.stack.len() as u64;
+        // A signal frame has the stack pointer, the pc and the flags just before the selectors.
+        let frames = words.windows(4).enumerate().filter(|(_, saved)| saved[3].0 == SIGNAL_FRAME_SELECTORS);
+        let pcs =
+            frames.map(|(index, saved)| (self.sp + 8 * index as u64..end).contains(&saved[0]).then_some(saved[1]));
+        pcs.collect::<Option<_>>().filter(|_| self.whole)
+    }
+
     /// False only if the thread is certainly in no signal handler.
     pub fn may_be_in_signal_handler(&self) -> bool {
         !self.whole || self.words().any(|word| word.0 == SIGNAL_FRAME_SELECTORS)

@@ -92,6 +92,7 @@ impl<'a> Attachment<'a> {
         let Checked { functions, mut patches, candidate, report } =
             self.check(&mut session.journal.ledger, &session.mappings)?;
         if let Err(obstacle) = session.redirect_all(self.module, &functions)? {
+            session.commit()?;
             return Err(self.refusal(vec![*obstacle]));
         }
         let image = session.load(&candidate)?;

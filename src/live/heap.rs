@@ -124,7 +124,7 @@ impl Session<'_> {
         let heap = self.mappings.iter().rfind(|mapping| mapping.is("[heap]"));
         let program_break = heap.map_or_else(|| self.process().first_break(), |heap| Ok(heap.range.end))?;
         let starts = [LOWEST].into_iter().chain(self.mappings.iter().map(|mapping| mapping.range.end));
-        let gaps = starts.zip(&self.mappings).take_while(|(_, next)| !next.is("[stack]"));
+        let gaps = starts.zip(&*self.mappings).take_while(|(_, next)| !next.is("[stack]"));
         let gaps =
             gaps.map(|(start, Mapping { range: next, .. })| match (start..next.start).contains(&program_break) {
                 true => (program_break + heap_room).align_up(PAGE)..next.start,

@@ -39,6 +39,16 @@ impl Zones {
         self.old.contains(word - 1) || self.detours.contains(word)
     }
 
+    /// Whether a signal may have interrupted code that matters, or hides part of the stack. The frames of signals
+    /// long past lie about in uninitialised variables, so their presence alone says little.
+    fn may_be_interrupted(&self, snapshot: &Snapshot) -> bool {
+        snapshot.interruptions().is_none_or(|pcs| pcs.into_iter().any(|pc| self.holds(pc)))
+    }
+
+    fn holds(&self, pc: Address) -> bool {
+        self.is_passage(pc) || self.old.contains(pc)
+    }
+
     fn judge(&self, stack: Stack, snapshot: &Snapshot, walker: &Walker) -> Seen {
         let (mut sight, mut function, mut is_passing) = (Sight::Clear, None, false);
         for frame in &stack.frames {
@@ -61,7 +71,7 @@ impl Zones {
     /// Walks end early in code that has no unwind tables, such as musl's or a JIT's. Beyond that, every word that
     /// might be a return address into old code counts as one. A stale one only makes the ticket too cautious.
     fn scan_the_rest(&self, seen: &mut Seen, snapshot: &Snapshot, walker: &Walker) {
-        if snapshot.may_be_in_signal_handler() {
+        if self.may_be_interrupted(snapshot) {
             seen.sight = Sight::Unknown;
         }
         let walked = seen.stack.frames.last().map_or(snapshot.sp, |last| last.sp);
@@ -221,11 +231,9 @@ impl<'t> Lookout<'t> {
     /// False only if the thread is certainly in no zone. Passages call nothing that could sleep or last, so a
     /// thread is in one only if its pc is, or a signal has come in between.
     fn is_suspect(&self, snapshot: &Snapshot) -> bool {
-        let pc = snapshot.pc;
-        self.zones.is_passage(pc)
-            || self.zones.old.contains(pc)
-            || self.vdso.contains(&pc)
-            || snapshot.may_be_in_signal_handler()
+        self.zones.holds(snapshot.pc)
+            || self.vdso.contains(&snapshot.pc)
+            || self.zones.may_be_interrupted(snapshot)
             || snapshot.words().any(|word| self.zones.may_return_to_old(word))
     }
 }

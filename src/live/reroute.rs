@@ -10,6 +10,10 @@ use anyhow::{Result, ensure};
 use hotfix_agent::Route;
 use hotfix_injector::{Address, Process, fail_point};
 use std::mem::offset_of;
+use std::time::Duration;
+
+/// How long to wait for threads to be seen outside padding. A jump that stays there is never reached.
+const VACANCY: Duration = Duration::from_millis(500);
 
 /// In the order in which they are made: nothing leads to a place before that place is ready.
 #[derive(Default)]
@@ -61,7 +65,7 @@ impl Session<'_> {
             }
         }
         let zones = Zones::passages(spent.iter().map(|(_, padding)| padding.range()));
-        if !spent.is_empty() && Lookout::new(self, zones).await_vacancy(self.timeout)? {
+        if !spent.is_empty() && Lookout::new(self, zones).await_vacancy(self.timeout.min(VACANCY))? {
             for (_, padding) in spent.drain(..) {
                 self.process().write(padding.at, &padding.original)?;
                 fail_point("padding-restored");

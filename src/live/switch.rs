@@ -5,7 +5,7 @@ use super::ledger::{Change, Patch};
 use super::old_code::OldCode;
 use super::{Busy, Session, Unfinished};
 use crate::loader;
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use hotfix_agent::Phase;
 use hotfix_injector::{PAGE, fail_point};
 
@@ -28,8 +28,8 @@ impl<'t> Session<'t> {
         self.commit()?;
 
         let prepared = self.open_gates(must_drain).and_then(|drain| {
-            self.check_wanted()?;
             last_step(self)?;
+            self.check_wanted()?;
             Ok(drain)
         });
         match prepared {
@@ -140,7 +140,8 @@ impl<'t> Session<'t> {
                 let hook = ledger.images[index].on_detach;
                 self.commit()?;
                 let ran = hook.map(|hook| loader::on_detach(self.tracer, hook, self.timeout)).transpose();
-                ran.context("the switch is made, but the old patch's hotfix_on_detach did not run to its end")?;
+                // As plain text, since no cause of this can be a refusal any more.
+                ran.map_err(|error| anyhow!("a patch is off, but its hotfix_on_detach did not finish: {error:#}"))?;
             }
         }
         Ok(())
