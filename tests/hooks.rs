@@ -272,3 +272,23 @@ fn exceptions_pass_through_a_patch_of_a_stripped_program_with_its_own_unwinder()
         assert_eq!(target.ask(5), "6", "{link}");
     }
 }
+
+#[test]
+#[ignore = "needs root, gdb and perf"]
+fn gdb_and_perf_name_patched_frames() {
+    let fixture = fixture(
+        "__attribute__((noipa)) long spin_here(long x) { for (volatile long i = 0; x; i++) {} return FIX; }
+        long answer(long x) { return spin_here(x) + FIX; }",
+    );
+    let mut target = fixture.start();
+    target.attach(fixture.patch(1)).ok();
+    assert_eq!(target.ask(0), "2");
+    target.send(1);
+    hotfix("symfiles").on(&target).arg(fixture.folder().join("syms")).run().ok();
+    let pid = target.pid();
+    let profile = format!("perf record -q -N -e cpu-clock -p {pid} sleep 0.5; perf report --stdio --symfs syms");
+    let profile = sh(fixture.folder(), &profile);
+    assert!(profile.lines().any(|line| line.contains("hotfix:patch") && line.contains("spin_here")), "{profile}");
+    let stack = sh(fixture.folder(), &format!("gdb -nx -batch -p {pid} -x syms/hotfix.gdb -ex bt"));
+    assert!([" spin_here (", " answer (", " main ("].iter().all(|name| stack.contains(name)), "{stack}");
+}

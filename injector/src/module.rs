@@ -4,7 +4,7 @@ use crate::{Address, Mapping, PAGE, Process};
 use anyhow::{Result, anyhow};
 use goblin::container::{Container, Ctx, Endian};
 use goblin::elf::program_header::{PT_LOAD, PT_NOTE};
-use goblin::elf::{Elf, ProgramHeader, header, note};
+use goblin::elf::{Elf, ProgramHeader, SectionHeader, header, note, section_header};
 use memmap2::Mmap;
 use std::cell::OnceCell;
 use std::fs::{self, File};
@@ -112,11 +112,16 @@ impl Module {
 
     /// Opens the file that is really mapped, whatever is at its path now.
     pub fn open(&self) -> Result<File> {
-        let folder = self.process.proc_path("");
         let Range { start, end } = self.first.range;
+        // This needs CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE, and then no further proof.
+        let mapped = format!("map_files/{:x}-{:x}", start.0, end.0);
+        let is_same = |file: &File| file.metadata().is_ok_and(|found| found.ino() == self.first.inode);
+        if let Some(file) = File::open(format!("/proc/{}/{mapped}", self.process.pid())).ok().filter(is_same) {
+            return Ok(file);
+        }
+        let folder = self.process.proc_path("");
         let inside_root = folder.join("root").join(self.path.strip_prefix("/").unwrap_or(&self.path));
-        // The first needs CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE.
-        let direct = [folder.join(format!("map_files/{:x}-{:x}", start.0, end.0)), folder.join("exe")];
+        let direct = [folder.join(mapped), folder.join("exe")];
         let descriptors = std::iter::once_with(|| fs::read_dir(folder.join("fd"))).flatten().flatten().flatten();
         let by_path = [inside_root, self.path.clone()];
         let mut places = direct.into_iter().chain(by_path).chain(descriptors.map(|entry| entry.path()));
@@ -185,6 +190,17 @@ impl Contents {
             None => copy.get_or_init(|| module.process.read_vec(base, len).unwrap_or_default()),
         };
         bytes.get((start - base) as usize..)
+    }
+
+    /// Whether the file may have a full symbol table that holds `name`.
+    pub fn may_name(&self, name: &str) -> bool {
+        let names = |file: &'_ [u8]| {
+            let header = Elf::parse_header(file).ok()?;
+            let sections = SectionHeader::parse(file, header.e_shoff as usize, header.e_shnum.into(), LAYOUT).ok()?;
+            let symbols = sections.iter().find(|section| section.sh_type == section_header::SHT_SYMTAB)?;
+            memchr::memmem::find(file.get(sections.get(symbols.sh_link as usize)?.file_range()?)?, name.as_bytes())
+        };
+        self.file().and_then(names).is_some()
     }
 
     /// The whole file, if it could be opened.

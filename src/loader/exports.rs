@@ -15,7 +15,7 @@ const SYMBOL_SIZE: usize = 24;
 const HIDDEN: u16 = 0x8000;
 
 pub struct Exports {
-    contents: Contents,
+    pub contents: Contents,
     entries: Vec<(u64, u64)>,
     /// The offset of each version's name, by its number.
     versions: OnceCell<FxHashMap<u16, u32>>,
@@ -67,11 +67,6 @@ impl Exports {
 
     pub fn module(&self) -> &Module {
         self.contents.module()
-    }
-
-    /// The module's constant bytes from `start` on.
-    pub fn bytes(&self, start: Address) -> Option<&[u8]> {
-        self.contents.from(start)
     }
 
     /// Where the value of a dynamic entry lies in the process.

@@ -180,7 +180,7 @@ impl Scope {
     fn link_field(&self, member: &Member, field: &str) -> Option<u64> {
         let description = self.address(&format!("_thread_db_link_map_{field}"))?;
         let holder = self.members.iter().find(|member| member.module().range.contains(&description))?;
-        let offset = u32::from_le_bytes(*holder.exports.bytes(description + 8)?.first_chunk()?);
+        let offset = u32::from_le_bytes(*holder.exports.contents.from(description + 8)?.first_chunk()?);
         self.process.read_u64(member.link? + u64::from(offset)).ok()
     }
 }

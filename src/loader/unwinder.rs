@@ -46,9 +46,8 @@ fn unwinder_of(member: &Member) -> Option<Unwinder> {
         return Some(unwinder).filter(|&unwinder| unwinder != Unwinder::Sealed);
     }
     // Sorting a symbol table costs far more than searching its strings.
-    let binary = member.binary()?;
-    memchr::memmem::find(binary.contents(binary.section(".strtab")?), b"_Unwind_RaiseException\0")?;
-    unwinder_in(&Symbols::read(binary))
+    member.exports.contents.may_name("_Unwind_RaiseException\0").then_some(())?;
+    unwinder_in(&Symbols::read(member.binary()?))
 }
 
 /// Each unwinder of a process, with the bias of its module.
