@@ -1,4 +1,4 @@
-/* One segment that is read and executed. It ends with the links, and hotfix maps the board right after it. */
+/* One segment that is read and executed. It starts with the way in and ends with the links; the board follows. */
 PHDRS {
     image PT_LOAD FLAGS(5);
     tables PT_LOAD FLAGS(4);
@@ -6,8 +6,7 @@ PHDRS {
 }
 
 SECTIONS {
-    .sites : { KEEP(*(.sites)) } :image
-    .text : { *(.text .text.*) }
+    .text : { KEEP(*(.enter)) *(.text .text.*) } :image
     .rodata : { *(.rodata .rodata.* .data.rel.ro .data.rel.ro.*) }
     .got : { *(.got .got.plt) }
     .eh_frame : { KEEP(*(.eh_frame)) LONG(0) }

@@ -16,6 +16,7 @@ pub mod live;
 pub mod loader;
 mod locate;
 pub mod plan;
+pub mod probe;
 pub mod program;
 pub mod refusal;
 pub mod rewrites;

@@ -10,19 +10,27 @@ mod detach;
 mod dev;
 mod failure;
 mod fleet;
+mod follow;
 mod generate;
+mod get;
 mod list;
+mod monitor;
 mod options;
 mod output;
 mod progress;
 mod run;
+mod stack;
 mod status;
+mod symbols;
 mod symfiles;
 mod table;
 mod target;
 mod time;
+mod top;
+mod trace;
 mod undeploy;
 mod verdict;
+mod watch;
 
 use clap::{CommandFactory, FromArgMatches};
 use failure::Usage;
@@ -81,6 +89,13 @@ commands! {
     Check(check),
     Build(build),
     Dev(dev),
+    Watch(watch),
+    Trace(trace),
+    Stack(stack),
+    Monitor(monitor),
+    Get(get),
+    Symbols(symbols),
+    Top(top),
     Symfiles(symfiles),
     Run(run),
     Deploy(deploy),

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use std::fmt::{self, Display};
 use std::io::{self, Write};
+use std::sync::LazyLock;
 
 pub const HEADING: Style = Style::new().bold();
 pub const GOOD: Style = AnsiColor::Green.on_default().bold();
@@ -25,17 +26,26 @@ impl Output {
     /// Prints one result: `json` on one line under `--json`, else `text`, in which the caller has made anything
     /// untrusted `Plain`. Styles are dropped where colour is not wanted.
     pub fn result(self, json: impl Serialize, text: impl Display) -> Result<()> {
-        if self.json { self.json_lines([json]) } else { self.text(text) }
+        write_stdout(self.render(json, text)?.as_bytes())
+    }
+
+    /// What [`Self::result`] would print.
+    pub fn render(self, json: impl Serialize, text: impl Display) -> Result<String> {
+        static COLOUR: LazyLock<ColorChoice> = LazyLock::new(|| AutoStream::choice(&io::stdout()));
+        if self.json { json_line(json) } else { Ok(line(text, *COLOUR)) }
+    }
+
+    /// As [`Self::note`], for what a script needs to know too.
+    pub fn diagnostic(self, json: impl Serialize, text: impl Display) {
+        self.note(text);
+        if let (true, Ok(line)) = (self.json, json_line(json)) {
+            _ = io::stderr().write_all(line.as_bytes());
+        }
     }
 
     /// Prints a line of JSON for each value.
     pub fn json_lines(self, values: impl IntoIterator<Item = impl Serialize>) -> Result<()> {
-        let mut lines = Vec::new();
-        for value in values {
-            serde_json::to_writer(&mut lines, &value)?;
-            lines.push(b'\n');
-        }
-        write_stdout(&lines)
+        write_stdout(values.into_iter().map(json_line).collect::<Result<String>>()?.as_bytes())
     }
 
     /// Prints a line for people, and nothing under `--json`.
@@ -53,6 +63,15 @@ impl Output {
             _ = io::stderr().write_all(line(text, AutoStream::choice(&io::stderr())).as_bytes());
         }
     }
+}
+
+/// JSON itself escapes only the controls below the space, and a terminal obeys some others too.
+fn json_line(value: impl Serialize) -> Result<String> {
+    let mut line = String::new();
+    for c in serde_json::to_string(&value)?.chars() {
+        if c.is_control() { line += &format!("\\u{:04x}", u32::from(c)) } else { line.push(c) }
+    }
+    Ok(line + "\n")
 }
 
 /// Built whole, so that it takes one write.

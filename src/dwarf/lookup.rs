@@ -14,7 +14,7 @@ impl DebugInfo {
         self.naming_file(|| self.code_at(address)?.map(Node::entity).transpose())
     }
 
-    fn code_at(&self, address: FileAddress) -> Result<Option<Node<'_>>> {
+    pub(super) fn code_at(&self, address: FileAddress) -> Result<Option<Node<'_>>> {
         let Some(unit) = self.unit_at(address)? else { return Ok(None) };
         let unit = self.open(unit)?;
         unit.index()?.code.get(address).map(|offset| unit.node(offset as usize)).transpose()

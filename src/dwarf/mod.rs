@@ -8,6 +8,7 @@ mod entity;
 mod files;
 mod index;
 mod lines;
+mod locations;
 mod lookup;
 mod node;
 mod sections;
@@ -17,6 +18,7 @@ mod unit;
 pub use entity::{Die, Entity, Inlining, Storage, UNNAMED};
 pub use files::{DebugFiles, Search};
 pub use lines::LineRow;
+pub use locations::Location;
 pub use node::Node;
 pub use unit::{Language, UnitId, UnitInfo};
 

@@ -38,7 +38,7 @@ impl<'a> UnitRef<'a> {
         Ok(Some(Node { unit: self, abbreviation, offset: offset as u32, end: entries.next_offset().0 as u32 }))
     }
 
-    fn address(self, value: AttributeValue<Reader>) -> Option<u64> {
+    pub(super) fn address(self, value: AttributeValue<Reader>) -> Option<u64> {
         match value {
             AttributeValue::Addr(address) => Some(address),
             AttributeValue::DebugAddrIndex(index) => {
@@ -67,7 +67,7 @@ impl<'a> UnitRef<'a> {
     }
 }
 
-fn table_entry(table: &[u8], base: usize, index: usize, width: usize) -> Option<u64> {
+pub(super) fn table_entry(table: &[u8], base: usize, index: usize, width: usize) -> Option<u64> {
     let mut word = [0; 8];
     word[..width].copy_from_slice(table.get(base..)?.get(index.checked_mul(width)?..)?.get(..width)?);
     Some(u64::from_le_bytes(word))

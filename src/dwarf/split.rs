@@ -149,6 +149,8 @@ impl PackageFile {
                 IndexSectionId::DebugTypes if in_types => &mut sections.units,
                 IndexSectionId::DebugAbbrev => &mut sections.abbrev,
                 IndexSectionId::DebugLine => &mut sections.line,
+                IndexSectionId::DebugLoc => &mut sections.loc,
+                IndexSectionId::DebugLocLists => &mut sections.loclists,
                 IndexSectionId::DebugRngLists => &mut sections.rnglists,
                 IndexSectionId::DebugStrOffsets => &mut sections.str_offsets,
                 _ => continue,

@@ -29,6 +29,20 @@ pub struct Ledger {
     /// The code that probes have put into the target, each piece with its `.eh_frame`. A return address that
     /// points there may stand for any other.
     pub probe_code: Vec<(Range<Address>, Range<Address>)>,
+    pub probing: Probing,
+}
+
+/// What goes with the last piece of [`Ledger::probe_code`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Probing {
+    /// Tells the code of one build of hotfix from another's.
+    pub checksum: u32,
+    /// The bias of each module whose unwinder knows the code.
+    pub unwinders: Vec<Address>,
+    /// The memory of each session that has ever been needed.
+    pub sessions: Vec<Address>,
+    /// By a redirect's route: its stub for probes, and its `Site`.
+    pub sites: BTreeMap<Address, (Address, Address)>,
 }
 
 /// A mapping that is handed out piece by piece.

@@ -14,7 +14,7 @@ mod unwinder;
 
 pub use libraries::find_library;
 pub use unpack::remove_unpacked;
-pub use unwinder::unwinder_in;
+pub use unwinder::{register_late, unwinder_in};
 
 use crate::address::FileAddress;
 use crate::plan::{Image, Value};

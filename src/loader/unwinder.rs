@@ -93,6 +93,30 @@ impl Unwinders {
     }
 }
 
+/// Tells of `image`'s table, in code that stays for good and may be called from `module`, each unwinder whose bias
+/// is not among the `known` yet. `scratch` is the same page every time.
+pub fn register_late(
+    tracer: &Tracer,
+    module: &Module,
+    (image, bias): (&Image, Address),
+    scratch: Address,
+    known: &mut Vec<Address>,
+) -> Result<Result<(), Box<Violation>>> {
+    let scope = Scope::read(tracer.process(), module)?;
+    let scope = load_if_wanted(tracer, &scope, module, image).unwrap_or(scope);
+    let mut unwinders = match Unwinders::find(&scope, module, image) {
+        Ok(unwinders) => unwinders,
+        Err(violation) => return Ok(Err(violation)),
+    };
+    unwinders.0.retain(|(bias, _)| !known.contains(bias));
+    let used = known.len() * RECORD_SIZE;
+    anyhow::ensure!(used + unwinders.0.len() * RECORD_SIZE <= PAGE as usize, "the process has too many unwinders");
+    let table = bias + image.eh_frame.start.0..bias + image.eh_frame.end.0;
+    unwinders.register(&Runtime::new(tracer, &scope), &[table], scratch + used as u64)?;
+    known.extend(unwinders.0.iter().map(|&(bias, _)| bias));
+    Ok(Ok(()))
+}
+
 /// The offsets of the FDEs in an `.eh_frame`.
 fn function_records(table: &[u8]) -> impl Iterator<Item = u64> {
     let word = |at: usize| Some(u32::from_le_bytes(*table.get(at..)?.first_chunk()?)).filter(|&word| word != 0);
@@ -121,6 +145,6 @@ pub fn load_if_wanted(tracer: &Tracer, scope: &Scope, module: &Module, image: &I
 fn sealed(module: &Module) -> Violation {
     let name = module.name();
     Violation::new(Rule::Target, &name, format!("cannot be made known to the unwinder that is linked into {name}"))
-        .because("An exception or a panic that reached patched code would end the process.")
+        .because("An exception or a panic that reached hotfix's code would end the process.")
         .advise("Link the program with -Wl,--undefined=__register_frame, or with a shared unwinder.")
 }

@@ -3,25 +3,22 @@
 
 use super::bucket::Bucket;
 use super::program::Probe;
-use core::sync::atomic::{AtomicU16, AtomicU64};
-
-/// Part of the name of every mapping. Raise it when a layout changes.
-pub const VERSION: u32 = 1;
+use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU64};
 
 /// How many commands can probe one process at once.
 pub const SESSIONS: usize = 4;
 /// How many functions one of them can probe.
 pub const PROBES: usize = 256;
-/// How many functions can be probed in the life of a process.
-pub const SITES: usize = 2048;
 /// How many places timed calls can return to, in the life of a process.
 pub const LINKS: usize = 8192;
-/// The size of the code of one site, and of one link.
+/// The size of the code of one link.
 pub const STUB: usize = 16;
 /// Threads are spread over lanes by their ids, so that they seldom share a cache line.
 pub const LANES: usize = 16;
 pub const LANE_WORDS: usize = 1 << 17;
 pub const CALL_WORDS: usize = 1 << 18;
+/// Two threads whose ids differ by a multiple of this cannot be traced at once.
+pub const TREES: usize = 1024;
 /// How many calls below one traced call are recorded.
 pub const LARGEST_TREE: u64 = 10_000;
 
@@ -31,11 +28,10 @@ pub struct Board {
     /// Each lies at the same distance from its code, which is how the unwind table finds it.
     pub links: [Link; LINKS],
     pub armed: Armed,
-    pub sites: [Site; SITES],
-    /// For hotfix alone: where each session's memory is, once it has been mapped.
-    pub sessions: [u64; SESSIONS],
-    /// For hotfix alone: non-zero once the board is ready for use.
-    pub ready: u64,
+    /// Each is written before its session is first armed, and never changes.
+    pub sessions: [*const Session; SESSIONS],
+    /// Where the target's unwinders keep their records of the probes' code.
+    pub unwinders: [u8; 4096],
 }
 
 #[repr(C)]
@@ -47,17 +43,15 @@ pub struct Link {
     pub skew: AtomicU64,
 }
 
-/// The address of each session that is recording, else zero. A forked child gets this page zeroed.
+/// Whether each session is recording: a byte, so that a write from outside changes it at once. A forked child gets this page zeroed.
 #[repr(C, align(4096))]
-pub struct Armed(pub [AtomicU64; SESSIONS]);
+pub struct Armed(pub [AtomicU8; SESSIONS]);
 
 /// A function that is probed, or once was.
 #[repr(C)]
 pub struct Site {
-    /// The function's entry; zero while the site is free.
-    pub function: u64,
-    /// Code that goes on to whichever version of the function is in force.
-    pub onward: u64,
+    /// Where the address is kept of the code that is in force for the function.
+    pub next: *const AtomicU64,
     /// For each session, one more than the index of its probe here; else zero.
     pub probes: [AtomicU16; SESSIONS],
 }
@@ -72,7 +66,7 @@ pub struct Session {
     pub lanes: [Lane; LANES],
     pub probes: [Probe; PROBES],
     /// By thread id.
-    pub trees: [Tree; 1024],
+    pub trees: [Tree; TREES],
     /// The records of calls that have not returned.
     pub calls: Words<CALL_WORDS>,
     /// For each lane, a ring of records, or else a histogram for each probe.

@@ -1,6 +1,6 @@
 //! The probes' way in and out, and all else that only assembly can say.
 
-use super::board::{Board, LINKS, SITES, STUB};
+use super::board::{Board, LINKS, STUB};
 use super::program::Frame;
 use core::arch::{asm, global_asm};
 use core::mem::offset_of;
@@ -45,20 +45,8 @@ global_asm!(
     ".cfi_restore rbp",
     ".endm",
     //
-    ".section .sites, \"ax\"",
-    ".cfi_startproc",
-    ".set site, 0",
-    ".rept {sites}",
-    "push offset site",
-    ".cfi_def_cfa_offset 16",
-    "jmp hotfix_enter",
-    ".balign {stub}, 0xcc",
-    ".cfi_def_cfa_offset 8",
-    ".set site, site + 1",
-    ".endr",
-    ".cfi_endproc",
-    //
-    ".text",
+    // Each function's own stub pushes the address of its `Site`, and jumps here.
+    ".section .enter, \"ax\"",
     "hotfix_enter:",
     ".cfi_startproc",
     ".cfi_def_cfa_offset 16",
@@ -123,7 +111,6 @@ global_asm!(
     general = const offset_of!(Frame, general),
     site = const offset_of!(Frame, site),
     frame = const size_of::<Frame>(),
-    sites = const SITES,
     links = const LINKS,
     stub = const STUB,
     enter = sym super::record::enter,

@@ -11,12 +11,15 @@ pub struct Frame {
     pub vectors: [[u64; 2]; 16],
     /// By DWARF number, up to `r11`.
     pub general: [u64; 12],
-    /// The index of the site; afterwards the address at which the call goes on.
+    /// The address of the function's site; afterwards the address at which the call goes on.
     pub site: u64,
     pub return_address: u64,
 }
 
 pub const RETURN_ADDRESS: u32 = (core::mem::offset_of!(Frame, return_address) / 8) as u32;
+
+/// At a return, the place of what the first step copied at the entry: the address of a result in memory.
+pub const KEPT: u32 = 1 << 24;
 
 /// The place of the register with this DWARF number, if a frame has it.
 pub fn place_of(register: u16) -> Option<u32> {
@@ -48,6 +51,8 @@ pub struct Step {
     pub from: u32,
     /// A word of the record. After a pointer, it gets the count of bytes that could be read, and they follow it.
     pub to: u32,
+    /// Which bytes are read, from where the pointer points.
+    pub offset: u32,
     pub length: u32,
 }
 

@@ -1,37 +1,37 @@
 //! What happens to a call at its entry and at its return.
 
-use super::board::{Board, LANES, LARGEST_TREE, Lane, Session, Tree, Who, field};
+use super::board::{Board, LANES, LARGEST_TREE, Lane, SESSIONS, Session, Site, Tree, Who, field};
 use super::filter::{DURATION, Values};
-use super::program::{Frame, Probe, Step, role};
+use super::program::{Frame, KEPT, Probe, Step, role};
 use super::{histogram, machine, ring, ticks};
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
 /// Gives the link that is to make the call, or zero if its return is of no interest.
 ///
 /// # Safety
 /// `frame` lies just below the caller's stack arguments.
 pub unsafe extern "C" fn enter(frame: *mut Frame, board: &Board) -> u64 {
-    // SAFETY: the stubs push only the indices of sites.
-    let site = unsafe { board.sites.get_unchecked((*frame).site as usize) };
+    // SAFETY: a stub has pushed the address of its site, which is never freed.
+    let site = unsafe { &*((*frame).site as *const Site) };
     // SAFETY: the frame is this thread's own.
     unsafe { (*frame).general[7] = (*frame).slot() };
     let mut link = 0;
-    for (armed, probe) in board.armed.0.iter().zip(&site.probes) {
+    for (slot, probe) in site.probes.iter().enumerate() {
         if let Some(index) = probe.load(Relaxed).checked_sub(1)
-            && let Some(call) = Call::new(armed, frame)
+            && let Some(call) = Call::new(board, slot, frame)
         {
             link = call.enter(board, index as u8).unwrap_or(link);
         }
     }
-    // SAFETY: the frame is this thread's own.
-    unsafe { (*frame).site = site.onward };
+    // SAFETY: routes are never freed either. A drain counts a thread in this code as being in the function.
+    unsafe { (*frame).site = (*site.next).load(SeqCst) };
     link
 }
 
 /// # Safety
 /// As for [`enter`].
 pub unsafe extern "C" fn leave(frame: *mut Frame, board: &Board) {
-    for call in board.armed.0.iter().filter_map(|armed| Call::new(armed, frame)) {
+    for call in (0..SESSIONS).filter_map(|slot| Call::new(board, slot, frame)) {
         if let Some(record @ [key, ..]) = call.session.find(call.frame().key()) {
             call.leave(record);
             key.store(0, Relaxed);
@@ -43,18 +43,20 @@ pub unsafe extern "C" fn leave(frame: *mut Frame, board: &Board) {
 #[derive(Clone, Copy)]
 struct Call<'a> {
     session: &'a Session,
-    armed: &'a AtomicU64,
+    armed: &'a AtomicU8,
     frame: *const Frame,
     /// Known at the return.
     duration: u64,
+    record: &'a [AtomicU64],
 }
 
 impl<'a> Call<'a> {
     #[inline(always)]
-    fn new(armed: &'a AtomicU64, frame: *const Frame) -> Option<Self> {
-        // SAFETY: hotfix stores only the address of a session there, and never unmaps one.
-        let session = unsafe { (armed.load(Relaxed) as *const Session).as_ref() }?;
-        Some(Self { session, armed, frame, duration: 0 })
+    fn new(board: &'a Board, slot: usize, frame: *const Frame) -> Option<Self> {
+        let armed = board.armed.0.get(slot).filter(|armed| armed.load(SeqCst) != 0)?;
+        // SAFETY: hotfix wrote the address before it armed the session, and never unmaps one.
+        let session = unsafe { &**board.sessions.get(slot)? };
+        Some(Self { session, armed, frame, duration: 0, record: &[] })
     }
 
     #[inline(always)]
@@ -114,11 +116,12 @@ impl<'a> Call<'a> {
     }
 
     #[inline(always)]
-    fn leave(mut self, record: &[AtomicU64]) -> Option<()> {
+    fn leave(mut self, record: &'a [AtomicU64]) -> Option<()> {
         let [_, who, start, end, ..] = record else { return None };
         let (now, who) = (ticks(), Who::unpack(who.load(Relaxed)));
         // Another processor's counter may be a little behind.
         self.duration = now.saturating_sub(start.load(Relaxed));
+        self.record = record;
         end.store(now, Relaxed);
         let probe = &self.session.probes[usize::from(who.probe)];
         if who.role == role::ROOT {
@@ -180,16 +183,16 @@ impl<'a> Call<'a> {
         let to = record.get(first..first + length.div_ceil(8))?;
         // A pointer that was itself not read must not keep an earlier call's value.
         to.iter().for_each(|word| word.store(0, Relaxed));
-        let address = machine::word_in(record, step.from as usize)?;
+        let address = machine::word_in(record, step.from as usize).filter(|&pointer| pointer != 0)?;
         // SAFETY: `to` has room, and only this thread uses the record.
-        Some(unsafe { self.read_some(address, to.as_ptr().cast_mut().cast(), length) })
+        Some(unsafe { self.read_some(address.wrapping_add(step.offset.into()), to.as_ptr().cast_mut().cast(), length) })
     }
 
     /// # Safety
     /// `length` bytes at `to` may be written.
     unsafe fn read_some(self, address: u64, to: *mut u8, length: usize) -> u64 {
         self.now();
-        if self.session.settings.may_read == 0 || address < 4096 {
+        if self.session.settings.may_read == 0 {
             return 0;
         }
         // SAFETY: the caller vouches for `to`.
@@ -258,6 +261,7 @@ impl Values for Call<'_> {
     fn word(&self, place: u32) -> u64 {
         match place {
             DURATION => self.duration,
+            KEPT => self.record.get(field::VALUES).map_or(0, |word| word.load(Relaxed)),
             // SAFETY: hotfix names only saved registers, and stack arguments that the caller has pushed.
             _ => unsafe { self.frame.cast::<u64>().add(place as usize).read() },
         }
