@@ -1,6 +1,7 @@
 //! What the body of a function declares, with all that is inlined into it.
 
 use super::model::Type;
+use super::rust::environment;
 use crate::dwarf::Node;
 use anyhow::Result;
 use gimli::constants as dw;
@@ -13,7 +14,7 @@ pub(super) struct Body<'a> {
     pub locals: Vec<Local<'a>>,
 }
 
-/// A variable, a parameter, or the nameless result of a function.
+/// A variable or a parameter; with no name, a function's result or a closure's captures.
 #[derive(Clone, Copy)]
 pub(super) struct Local<'a> {
     /// The origin of the function that declares it.
@@ -32,6 +33,7 @@ impl<'a> Body<'a> {
             if seen.insert(origin) {
                 body.functions.push(origin);
                 body.locals.push(Local { function: origin, name: "", ty: Type::of(origin)? });
+                body.locals.extend(environment(origin)?.map(|ty| Local { function: origin, name: "", ty }));
                 body.add_block(origin, origin)?;
             }
             // LLVM describes some variables only in the instance.

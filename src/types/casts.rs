@@ -3,98 +3,161 @@
 //! The unit then describes the type, but nothing ties it to the function. So when such a type has
 //! changed, the function's instructions decide whether it may be the one that uses it.
 
-use super::difference::{Aspect, Difference};
+use super::counterpart::{self, Home, is_definition};
+use super::graph::{Link, PairId, Via};
+use super::locals::pointee;
 use super::model::{Kind, Type};
-use crate::dwarf::Node;
+use super::numbers::{Numbers, may_use};
+use super::reach::{Reach, Root, RootRole};
+use super::record::{Record, Role, bare_name, template_arguments};
+use super::vtables::slots;
+use crate::dwarf::{Language, Node, UnitId};
 use anyhow::Result;
-use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
+use gimli::constants as dw;
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::hash_map::Entry;
 
-/// The numbers in a function's code that a layout or an enumerator could have put there.
-#[derive(Default)]
-pub(super) struct Numbers {
-    /// Of loads and stores through a pointer.
-    accessed: FxHashSet<u64>,
-    /// Added to a register with no access: how the address of a field is taken.
-    added: FxHashSet<u64>,
-    /// Compared, tested or stored.
-    constants: FxHashSet<i64>,
-    indexes: bool,
-}
-
-impl Numbers {
-    pub fn of(function: Node) -> Result<Self> {
-        let mut numbers = Self::default();
-        for span in function.spans()? {
-            let code = function.info().files().module().bytes(span).unwrap_or_default();
-            for instruction in Decoder::new(64, code, DecoderOptions::NONE) {
-                numbers.note(&instruction);
+impl<'a> Reach<'a> {
+    /// rustc describes no type for a cast alone.
+    pub fn add_casts(&mut self, replaced: &[(Node<'a>, Node<'a>)], homes: &[Home<'a>]) -> Result<()> {
+        let mut changed_by_unit = FxHashMap::default();
+        let mut settled = FxHashSet::default();
+        for (&(old, new), &home) in replaced.iter().zip(homes).filter(|(_, home)| home.crates.is_none()) {
+            let key = (new.source_unit()?, home);
+            if let Entry::Vacant(unknown) = changed_by_unit.entry(key) {
+                unknown.insert(self.changed_types_of(key.0, home, &mut settled)?);
             }
-        }
-        Ok(numbers)
-    }
-
-    fn note(&mut self, instruction: &Instruction) {
-        let (mnemonic, base) = (instruction.mnemonic(), instruction.memory_base());
-        if mnemonic == Mnemonic::Nop || instruction.op0_register() == Register::RSP {
-            return;
-        }
-        for operand in 0..instruction.op_count() {
-            if let Ok(value) = instruction.try_immediate(operand) {
-                match mnemonic {
-                    Mnemonic::Add | Mnemonic::Sub => self.added.insert(value),
-                    _ => self.constants.insert(value as i32 as i64),
-                };
-            } else if instruction.op_kind(operand) == OpKind::Memory {
-                let displacement = instruction.memory_displacement64();
-                let in_frame = base == Register::RSP || (base == Register::RBP && (displacement as i64) < 0);
-                if in_frame || instruction.segment_prefix() == Register::FS || base == Register::RIP {
-                    continue;
+            if changed_by_unit[&key].is_empty() {
+                continue;
+            }
+            let (before, after) = (Numbers::of(old)?, Numbers::of(new)?);
+            let mut links = Vec::new();
+            for &to in &changed_by_unit[&key] {
+                let pair = &self.graph.pairs[to];
+                if let Some(difference) = &pair.difference
+                    && may_use(&before, &after, (pair.old, pair.new), difference)?
+                {
+                    links.push(Link { to, via: Via::new("", pair.new) });
                 }
-                self.indexes |= mnemonic != Mnemonic::Lea && instruction.memory_index() != Register::None;
-                (if mnemonic == Mnemonic::Lea { &mut self.added } else { &mut self.accessed }).insert(displacement);
+            }
+            self.roots.push(Root { links, ..Root::new(Some(old), new, RootRole::Caster) });
+        }
+        Ok(())
+    }
+
+    /// The changed types of a new unit that nothing has reached. `settled` holds the names and lines
+    /// of types that were found unchanged in another unit.
+    fn changed_types_of(
+        &mut self,
+        unit: UnitId,
+        home: Home<'a>,
+        settled: &mut FxHashSet<(&'a str, Option<u64>, Option<u64>)>,
+    ) -> Result<Vec<PairId>> {
+        let mut changed = Vec::new();
+        for node in [self.new.types_in(unit)?, self.new.shared_types()?].concat() {
+            let ty = Type::at(node);
+            let key =
+                (node.name().unwrap_or_default(), node.number(dw::DW_AT_decl_line), node.number(dw::DW_AT_byte_size));
+            if settled.contains(&key) || !is_definition(ty)? || ty.label()? != node.name() || is_from_library(node)? {
+                continue;
+            }
+            let old = match node.name() {
+                Some(_) => counterpart::by_name(&mut self.graph, self.old, home, ty)?,
+                None => counterpart::by_enumerator(self.old, home, ty)?,
+            };
+            let Some(old) = old else { continue };
+            let pair = self.graph.pair(old, ty)?;
+            if self.graph.examine(pair)?.difference.is_some() {
+                changed.extend(Some(pair).filter(|pair| !self.sources.contains_key(pair)));
+            } else if node.name().is_some() {
+                settled.insert(key);
             }
         }
+        Ok(changed)
+    }
+
+    /// C++ compilers describe a class only in the unit that has its vtable or constructor, so a patch
+    /// of one file may use a class that it merely declares. Code that has stopped using a place in
+    /// such a class for another place suggests that its header has changed.
+    pub fn find_undescribed(&mut self, replaced: &[(Node<'a>, Node<'a>)]) -> Result<()> {
+        let mut by_unit = FxHashMap::default();
+        for &(old, new) in replaced {
+            if new.origin()?.language()? != Language::Cpp {
+                continue;
+            }
+            let moved = Numbers::of(old)?.moved_accesses(&Numbers::of(new)?);
+            if moved.is_empty() {
+                continue;
+            }
+            let classes = match by_unit.entry(new.source_unit()?) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(unknown) => unknown.insert(self.undescribed_in(new.source_unit()?)?),
+            };
+            let used = classes.iter().filter(|(_, places)| moved.iter().any(|offset| places.contains(offset)));
+            self.undescribed.extend(used.map(|&(class, _)| (new, class)));
+        }
+        Ok(())
+    }
+
+    /// The classes that a new unit declares and only the old program defines, with the offsets of their parts.
+    fn undescribed_in(&mut self, unit: UnitId) -> Result<Vec<(Type<'a>, FxHashSet<u64>)>> {
+        let mut classes = Vec::new();
+        if self.new.unit(unit)?.producer.contains("-femit-class-debug-always") {
+            return Ok(classes);
+        }
+        for node in self.new.types_in(unit)?.into_iter().filter(|node| node.flag(dw::DW_AT_declaration)) {
+            let Kind::Record(record) = Type::at(node).kind()? else { continue };
+            if counterpart::sole_definition(&mut self.graph, record)?.is_some() {
+                continue;
+            }
+            let Some(&old) = counterpart::definitions_in(&mut self.graph, self.old, record)?.first() else {
+                continue;
+            };
+            // With a container goes the type of its elements.
+            let is_container = is_from_library(node)?;
+            for class in own_records(old)? {
+                if (is_container || is_homed(class)?)
+                    && counterpart::definitions_in(&mut self.graph, self.new, class)?.is_empty()
+                {
+                    classes.push((Type::at(class.0), places(class)?));
+                }
+            }
+        }
+        Ok(classes)
     }
 }
 
-/// Whether code that went from `old` to `new` may use the changed parts of a type.
-pub(super) fn may_use(old: &Numbers, new: &Numbers, types: (Type, Type), difference: &Difference) -> Result<bool> {
-    if let (Kind::Enum(was), Kind::Enum(is)) = (types.0.kind()?, types.1.kind()?) {
-        return Ok(may_use_values(old, new, &renumbered(&was.enumerators()?, &is.enumerators()?)));
+/// `ty` itself, or if it is the library's, the program's records among its arguments.
+fn own_records(ty: Type<'_>) -> Result<Vec<Record<'_>>> {
+    let (mut pending, mut seen, mut records) = (vec![ty], FxHashSet::default(), Vec::new());
+    while let Some(ty) = pending.pop() {
+        match pointee(ty)?.0.kind()? {
+            Kind::Record(record) if !seen.insert(record) => {}
+            Kind::Record(record) if is_from_library(record.0)? => {
+                pending.extend(template_arguments(record.0)?.into_iter().map(|(_, argument)| argument));
+            }
+            Kind::Record(record) => records.push(record),
+            _ => {}
+        }
     }
-    let (old_size, size) = (types.0.size()?.unwrap_or(0), types.1.size()?.unwrap_or(0));
-    let is_changed = |offset: &u64| difference.bytes.iter().any(|bytes| bytes.contains(offset));
-    let starts_field = |offset: &u64| difference.bytes.iter().any(|bytes| bytes.start == *offset);
-    let has_size = |code: &Numbers, size| code.added.contains(&size) || code.constants.contains(&(size as i64));
-    // A pointer into the middle, as container_of has, shifts every offset.
-    let shifted = !new.accessed.is_subset(&old.accessed) && !old.accessed.is_subset(&new.accessed);
-    let scales = has_size(new, size.trailing_zeros().into()) && !new.accessed.is_empty();
-    let steps = new.indexes || has_size(new, size) || scales;
-    Ok(new.accessed.iter().any(is_changed)
-        || new.added.symmetric_difference(&old.added).any(|offset| *offset > 1 && starts_field(offset))
-        || shifted
-        || (size != old_size && steps)
-        || (difference.aspect == Aspect::Vtable && !new.accessed.is_empty()))
+    Ok(records)
 }
 
-/// The old and new values of enumerators whose old value now has another name. An enum that no
-/// variable has may be only a list of constants, and editing one of those is an ordinary fix.
-fn renumbered(old: &[(&str, i128)], new: &[(&str, i128)]) -> Vec<i64> {
-    let old_values: FxHashMap<&str, i128> = old.iter().copied().collect();
-    let arrivals = new.iter().filter(|&&(name, value)| old_values.get(name) != Some(&value));
-    let taken: FxHashSet<i128> = arrivals.map(|&(_, value)| value).collect();
-    let moved = new.iter().filter_map(|&(name, value)| Some([*old_values.get(name)?, value]));
-    moved.filter(|[was, is]| was != is && taken.contains(was)).flatten().map(|value| value as i64).collect()
+/// False for a plain struct, which every unit that uses it describes.
+fn is_homed(record: Record) -> Result<bool> {
+    let layout = record.layout()?;
+    Ok(layout.methods.iter().any(|method| method.name() == record.0.name().map(bare_name))
+        || layout.fields.iter().any(|field| matches!(field.role, Role::VtablePointer | Role::Base)))
 }
 
-fn may_use_values(old: &Numbers, new: &Numbers, values: &[i64]) -> bool {
-    let all =
-        |code: &Numbers| code.constants.iter().copied().chain(code.added.iter().map(|&n| -(n as i32 as i64))).collect();
-    let (was, is): (FxHashSet<i64>, FxHashSet<i64>) = (all(old), all(new));
-    // A comparison may be off by one, and a set of values becomes a mask or a table.
-    let shows = |number: i64, value: i64| {
-        number >= 0 && (number.abs_diff(value) <= 1 || (0..63).contains(&value) && number >> value & 1 == 1)
-    };
-    values.iter().any(|&value| new.indexes || was.symmetric_difference(&is).any(|&number| shows(number, value)))
+/// The offsets of a class's fields and vtable slots.
+fn places(record: Record) -> Result<FxHashSet<u64>> {
+    let layout = record.layout()?;
+    let slots = slots(&layout).into_iter().map(|(slot, _)| slot.wrapping_mul(8));
+    Ok(layout.fields.iter().map(|field| field.offset()).chain(slots).collect())
+}
+
+/// The C++ library's types change only with their arguments, which are compared themselves.
+fn is_from_library(node: Node) -> Result<bool> {
+    Ok(node.scope()?.first().is_some_and(|outermost| *outermost == "std" || outermost.starts_with("__")))
 }

@@ -97,10 +97,16 @@ pub(super) fn by_enumerator<'a>(old: &'a DebugInfo, home: Home, new: Type<'a>) -
 }
 
 fn definitions<'a>(graph: &mut Graph<'a>, record: Record<'a>) -> Result<Rc<[Type<'a>]>> {
-    match record.0.name() {
-        Some(name) if !record.is_defined() => everywhere(graph, record.0.info(), record.0.scope()?, name),
-        _ => Ok(record.is_defined().then_some(Type::at(record.0)).into_iter().collect()),
-    }
+    if record.is_defined() { Ok([Type::at(record.0)].into()) } else { definitions_in(graph, record.0.info(), record) }
+}
+
+/// The definitions that one side has for the name of `record`, which may be from the other.
+pub(super) fn definitions_in<'a>(
+    graph: &mut Graph<'a>,
+    info: &'a DebugInfo,
+    record: Record<'a>,
+) -> Result<Rc<[Type<'a>]>> {
+    record.0.name().map_or(Ok([].into()), |name| everywhere(graph, info, record.0.scope()?, name))
 }
 
 fn everywhere<'a>(

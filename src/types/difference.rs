@@ -1,13 +1,13 @@
-//! How two records, enums or signatures differ in themselves.
+//! How the two types of a pair differ in themselves, and in particular the fields of two records.
 
-use super::abi::{Transport, transport};
 use super::graph::{Graph, Link, Via};
-use super::model::{Enumeration, Kind, Signature, Type};
+use super::model::{Kind, Type};
 use super::private::is_suspended_state;
-use super::record::{Field, Layout, Record, Role, Variant, is_virtual, template_arguments};
+use super::record::{Field, Layout, Record, Role, template_arguments};
 use super::table::{Cell, Fate, changed_row, match_names, side_by_side};
-use crate::dwarf::{Language, Node};
-use crate::refusal::Comparison;
+use super::values::{of_enums, of_variants};
+use crate::dwarf::Node;
+use crate::refusal::{Comparison, Row};
 use anyhow::Result;
 use gimli::constants as dw;
 use rustc_hash::FxHashSet;
@@ -32,7 +32,7 @@ pub(super) enum Aspect {
 }
 
 impl Difference {
-    fn new(aspect: Aspect, comparison: Comparison) -> Self {
+    pub fn new(aspect: Aspect, comparison: Comparison) -> Self {
         Self { aspect, comparison, only_moves: false, bytes: Vec::new() }
     }
 }
@@ -66,11 +66,16 @@ impl<'a> Graph<'a> {
     ) -> Result<Option<Difference>> {
         let (was, is) = (old.layout()?, new.layout()?);
         let fields = self.of_fields((old, &was), (new, &is), links)?;
-        let vtable = self.of_vtables(&was, &is, links)?;
+        let vtable = match self.rust_vtables.moved_methods(old.0, new.0)? {
+            Some(comparison) => Some(Difference::new(Aspect::Vtable, comparison)),
+            None => self.of_vtables(&was, &is, links)?,
+        };
         let arguments = self.of_arguments(holder_of_arguments(old, &was)?, holder_of_arguments(new, &is)?, links)?;
         let variants = of_variants(&was.variants, &is.variants, is_suspended_state(new.0));
         Ok(match fields {
-            Some(moved) if moved.only_moves => vtable.or(arguments).or(Some(moved)),
+            Some(moved) if moved.only_moves => {
+                vtable.or(arguments).or(variants.filter(|_| moved.bytes.is_empty())).or(Some(moved))
+            }
             _ => fields.or(variants).or(vtable).or(arguments),
         })
     }
@@ -82,6 +87,13 @@ impl<'a> Graph<'a> {
         links: &mut Vec<Link<'a>>,
     ) -> Result<Option<Difference>> {
         let old_variants: FxHashSet<_> = was.variants.iter().map(|variant| variant.name).collect();
+        let unions = was.fields.iter().filter(|field| field.role == Role::Alternative).map(|field| field.bit_offset);
+        let unions: FxHashSet<_> = unions.collect();
+        // No existing object is using an alternative or a variant that the patch brings.
+        let is_unused = |part: &Part| match part.variant {
+            "" => part.field.role == Role::Alternative && unions.contains(&part.field.bit_offset),
+            variant => !old_variants.contains(variant),
+        };
         let (was, is) = (parts(was)?, parts(is)?);
         let names = |parts: &[Part<'a>]| parts.iter().map(|part| (part.variant, part.field.name)).collect::<Vec<_>>();
         let mut fates = Vec::new();
@@ -91,15 +103,12 @@ impl<'a> Graph<'a> {
         for (part, index) in is.iter().zip(match_names(&names(&was), &names(&is))) {
             let before = index.map(|index| &was[index].field);
             let same_type = before.map_or(Ok(false), |before| self.fields_agree(before, &part.field, links))?;
-            // No existing object is using an alternative or a variant that the patch brings.
-            let is_unused = before.is_none()
-                && (part.field.role == Role::Alternative
-                    && was.iter().any(|old| shares_union(&old.field, &part.field))
-                    || !part.variant.is_empty() && !old_variants.contains(part.variant));
-            if !is_unused && (!same_type || before.is_some_and(|before| before.bit_offset != part.field.bit_offset)) {
+            let stays = before
+                .map_or_else(|| is_unused(part), |before| same_type && before.bit_offset == part.field.bit_offset);
+            if !stays {
                 only_moves &= same_type;
-                bytes
-                    .extend([Some(&part.field), before].into_iter().flatten().map(extent).collect::<Result<Vec<_>>>()?);
+                bytes.push(extent(&part.field)?);
+                bytes.extend(before.map(extent).transpose()?);
             }
             index.into_iter().for_each(|index| kept[index] = true);
             fates.push(Fate { was: index, same_type });
@@ -108,7 +117,7 @@ impl<'a> Graph<'a> {
             only_moves = false;
             bytes.push(extent(&part.field)?);
         }
-        let alignments = match stated_alignments(old, &was) == stated_alignments(new, &is) {
+        let alignments = match was.len() == is.len() && stated_alignments(old, &was) == stated_alignments(new, &is) {
             true => None,
             false => changed_row("alignment", Type::at(old.0).alignment()?, Type::at(new.0).alignment()?),
         };
@@ -118,9 +127,8 @@ impl<'a> Graph<'a> {
         let cells = |parts: &[Part]| parts.iter().map(Part::cell).collect();
         let mut comparison = side_by_side("offset", cells(&was), cells(&is), &fates);
         if bytes.is_empty() {
-            comparison.rows.extend(changed_row("size", old.size(), new.size()));
+            comparison.rows.extend(changed_row("size", old.size(), new.size()).into_iter().chain(alignments));
         }
-        comparison.rows.extend(alignments);
         Ok(Some(Difference { aspect: Aspect::Fields, comparison, only_moves, bytes }))
     }
 
@@ -137,39 +145,6 @@ impl<'a> Graph<'a> {
         }
     }
 
-    /// Existing objects point at the old vtables, which have neither a new slot nor a new override.
-    fn of_vtables(
-        &mut self,
-        old: &Layout<'a>,
-        new: &Layout<'a>,
-        links: &mut Vec<Link<'a>>,
-    ) -> Result<Option<Difference>> {
-        let (was, is) = (slots(old), slots(new));
-        let names = |slots: &[(u64, Node<'a>)]| slots.iter().map(|(_, method)| method.name()).collect::<Vec<_>>();
-        let mut fates = Vec::new();
-        for (&(_, method), index) in is.iter().zip(match_names(&names(&was), &names(&is))) {
-            let via = Via { through_pointer: true, ..Via::new(method.name().unwrap_or_default(), Type::at(method)) };
-            let same_type = index.map_or(Ok(false), |index| self.agree(Type::at(was[index].1), via, links))?;
-            fates.push(Fate { was: index, same_type });
-        }
-        let stays =
-            |(fate, (slot, _)): (&Fate, &(u64, Node))| fate.same_type && fate.was.map(|i| was[i].0) == Some(*slot);
-        let destructor = changed_row("destructor", destructor(old), destructor(new));
-        if was.len() == is.len() && fates.iter().zip(&is).all(stays) && destructor.is_none() {
-            return Ok(None);
-        }
-        let cell = |&(slot, method): &(u64, Node)| -> Result<Cell> {
-            let mut signature = Signature::of(method)?;
-            signature.parameters.drain(..signature.parameters.len().min(1));
-            let text = signature.declare(method.name().unwrap_or_default());
-            Ok(Cell { order: slot.into(), key: slot.to_string(), text })
-        };
-        let cells = |slots: &[(u64, Node)]| slots.iter().map(cell).collect::<Result<_>>();
-        let mut comparison = side_by_side("slot", cells(&was)?, cells(&is)?, &fates);
-        comparison.rows.extend(destructor);
-        Ok(Some(Difference::new(Aspect::Vtable, comparison)))
-    }
-
     /// A container holds its elements behind untyped pointers, so only its arguments lead to them.
     fn of_arguments(&mut self, old: Node<'a>, new: Node<'a>, links: &mut Vec<Link<'a>>) -> Result<Option<Difference>> {
         let (was, is) = (template_arguments(old)?, template_arguments(new)?);
@@ -181,63 +156,11 @@ impl<'a> Graph<'a> {
                 && !self.agree(was[index].1, Via { through_pointer: true, ..Via::new("", ty) }, links)?
             {
                 let (running, patch) = (was[index].1.to_string(), ty.to_string());
-                rows.push(crate::refusal::Row { key: name.into(), running, patch, note: "changed".into() });
+                rows.push(Row { key: name.into(), running, patch, note: "changed".into() });
             }
         }
         Ok((!rows.is_empty()).then(|| Difference::new(Aspect::Fields, Comparison { key: "argument".into(), rows })))
     }
-
-    fn of_functions(&mut self, old: Node<'a>, new: Node<'a>, links: &mut Vec<Link<'a>>) -> Result<Option<Difference>> {
-        let (was, mut is) = (Signature::of(old)?, Signature::of(new)?);
-        if !(was.is_prototype && is.is_prototype) {
-            is.parameters.clear();
-        }
-        let names = [""].into_iter().chain(is.parameters.iter().map(|parameter| parameter.name.unwrap_or_default()));
-        let mut fates = vec![Fate { was: None, same_type: false }; is.parameters.len() + 1];
-        let mut rows = Vec::new();
-        for (index, ((before, ty), name)) in was.types().zip(is.types()).zip(names).enumerate() {
-            let same_type = self.agree(before, Via::new(name, ty), links)?;
-            if same_type && let Some((before, after)) = changed_transport(before, ty)? {
-                rows.extend(changed_row(&format!("passing of {ty}"), before, after));
-            }
-            fates[index] = Fate { was: Some(index), same_type };
-        }
-        let same_count = !(was.is_prototype && is.is_prototype) || was.parameters.len() == is.parameters.len();
-        if was.is_prototype && is.is_prototype {
-            let rest = |signature: &Signature| if signature.variadic { "..." } else { "none" };
-            rows.extend(changed_row("more", rest(&was), rest(&is)));
-        }
-        if same_count && rows.is_empty() && fates.iter().all(|fate| fate.same_type) {
-            return Ok(None);
-        }
-        let mut comparison = side_by_side("parameter", signature_cells(&was), signature_cells(&is), &fates);
-        comparison.rows.extend(rows);
-        Ok(Some(Difference::new(Aspect::Signature, comparison)))
-    }
-}
-
-/// A record can travel differently with the same fields: once it has a destructor, for instance.
-fn changed_transport(old: Type, new: Type) -> Result<Option<(String, String)>> {
-    let (Kind::Record(was), Kind::Record(is)) = (old.kind()?, new.kind()?) else { return Ok(None) };
-    if was.size() != is.size() || is.0.language()? == Language::Rust {
-        return Ok(None);
-    }
-    let describe = |transport| match transport {
-        Transport::Eightbytes(classes) => format!("in registers {classes:?}").to_lowercase(),
-        Transport::Memory => "in memory".into(),
-        Transport::Reference => "by address".into(),
-    };
-    Ok(transport(old)?.map(describe).zip(transport(new)?.map(describe)).filter(|(old, new)| old != new))
-}
-
-fn signature_cells(signature: &Signature) -> Vec<Cell> {
-    let result = Cell { order: i128::MAX, key: "result".into(), text: signature.result.to_string() };
-    let parameters = signature.parameters.iter().zip(1..).map(|(parameter, order)| Cell {
-        order,
-        key: order.to_string(),
-        text: parameter.ty.declare(parameter.name.unwrap_or_default()),
-    });
-    [result].into_iter().chain(parameters).collect()
 }
 
 fn parts<'a>(layout: &Layout<'a>) -> Result<Vec<Part<'a>>> {
@@ -269,10 +192,6 @@ impl Part<'_> {
     }
 }
 
-fn shares_union(old: &Field, new: &Field) -> bool {
-    old.role == Role::Alternative && old.bit_offset == new.bit_offset
-}
-
 /// Code may load a bit-field with the whole word around it.
 fn extent(field: &Field) -> Result<Range<u64>> {
     let start = field.offset();
@@ -289,72 +208,4 @@ fn stated_alignments(record: Record, parts: &[Part]) -> (Option<u64>, Option<u64
 /// rustc states the arguments of an enum on each of its variants.
 fn holder_of_arguments<'a>(record: Record<'a>, layout: &Layout<'a>) -> Result<Node<'a>> {
     Ok(layout.variants.first().map(|variant| variant.ty.bare()).transpose()?.flatten().unwrap_or(record.0))
-}
-
-fn is_destructor(method: &Node) -> bool {
-    method.name().is_some_and(|name| name.starts_with('~'))
-}
-
-/// Compilers do not say which slots a destructor has; the slots of the others show where it is.
-fn slots<'a>(layout: &Layout<'a>) -> Vec<(u64, Node<'a>)> {
-    let methods = layout.methods.iter().filter(|method| is_virtual(**method) && !is_destructor(method));
-    methods.filter_map(|&method| Some((method.position(dw::DW_AT_vtable_elem_location)?, method))).collect()
-}
-
-/// A derived class may inherit a virtual destructor without describing one.
-fn destructor(layout: &Layout) -> &'static str {
-    let is_root = layout.fields.iter().all(|field| !matches!(field.role, Role::Base | Role::VirtualBase));
-    let has_one = layout.methods.iter().any(|method| is_virtual(*method) && is_destructor(method));
-    if is_root && has_one { "virtual" } else { "not virtual" }
-}
-
-fn of_enums(old: Enumeration, new: Enumeration) -> Result<Option<Difference>> {
-    fn values(enumeration: Enumeration<'_>) -> Result<Vec<(&str, Option<i128>)>> {
-        Ok(enumeration.enumerators()?.into_iter().map(|(name, value)| (name, Some(value))).collect())
-    }
-    let (was, is) = (values(old)?, values(new)?);
-    let size = changed_row("size", old.scalar()?.size, new.scalar()?.size);
-    // `enum class Name : int;` has a size and no values.
-    let (mut comparison, agrees) = match is.is_empty() {
-        true => (Comparison { key: "value".into(), rows: Vec::new() }, true),
-        false => of_values(&was, &is, size.is_some()),
-    };
-    let agrees = agrees && size.is_none();
-    comparison.rows.extend(size);
-    Ok((!agrees).then(|| Difference::new(Aspect::Values, comparison)))
-}
-
-/// A suspended future's variant is the `await` at which it stands, so none may come or go.
-fn of_variants(old: &[Variant], new: &[Variant], is_future: bool) -> Option<Difference> {
-    fn values<'a>(variants: &[Variant<'a>]) -> Vec<(&'a str, Option<i128>)> {
-        variants.iter().map(|variant| (variant.name, variant.discriminant)).collect()
-    }
-    let has_other_states = is_future && old.len() != new.len();
-    let (comparison, agrees) = of_values(&values(old), &values(new), has_other_states);
-    (!agrees || has_other_states).then(|| Difference::new(Aspect::Values, comparison))
-}
-
-/// They agree if every old name keeps its value, or hands it to a new name. The table is filled
-/// only if they do not, or if it is `wanted`.
-fn of_values(old: &[(&str, Option<i128>)], new: &[(&str, Option<i128>)], wanted: bool) -> (Comparison, bool) {
-    let (old_names, new_names): (Vec<_>, Vec<_>) =
-        (old.iter().map(|v| v.0).collect(), new.iter().map(|v| v.0).collect());
-    let matches = match_names(&old_names, &new_names);
-    let mut values = FxHashSet::default();
-    let mut agrees = true;
-    for (&(_, value), index) in new.iter().zip(&matches) {
-        values.insert(value);
-        agrees &= index.is_none_or(|index| old[index].1 == value);
-    }
-    agrees &= old.iter().all(|(_, value)| values.contains(value));
-    if agrees && !wanted {
-        return (Comparison { key: String::new(), rows: Vec::new() }, true);
-    }
-    let cell = |&(name, value): &(&str, Option<i128>)| Cell {
-        order: value.unwrap_or(i128::MAX),
-        key: value.map_or("any other".into(), |value| value.to_string()),
-        text: name.into(),
-    };
-    let fates: Vec<_> = matches.into_iter().map(|was| Fate { was, same_type: true }).collect();
-    (side_by_side("value", old.iter().map(cell).collect(), new.iter().map(cell).collect(), &fates), agrees)
 }

@@ -22,6 +22,7 @@ pub(super) struct Graph<'a> {
     pub definitions: counterpart::Definitions<'a>,
     /// Pairs whose pointers do not say what they point to on the old side: the new side's type.
     pub untyped: Vec<Type<'a>>,
+    pub rust_vtables: super::rust::Vtables<'a>,
     depth: usize,
 }
 

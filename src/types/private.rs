@@ -8,6 +8,7 @@
 use super::body::Body;
 use super::model::{Kind, Signature, Type};
 use super::record::{bare_name, is_virtual, template_arguments};
+use super::rust::environment;
 use super::spell::qualified_name;
 use crate::dwarf::{DebugInfo, Language, Node, UnitId};
 use anyhow::Result;
@@ -48,10 +49,14 @@ pub(super) fn is_suspended_state(record: Node) -> bool {
         || [".Frame", ".frame", "coro_frame_ty"].iter().any(|suffix| name.ends_with(suffix))
 }
 
-/// Whether a record is the type of a C++ lambda. clang describes only its captures, as a class.
-pub(super) fn is_lambda(record: Node) -> Result<bool> {
+/// Whether a record holds the captures of a Rust closure or a C++ lambda. clang describes the
+/// latter as a nameless class, and gcc as a nameless struct with its call operator.
+pub(super) fn is_closure(record: Node) -> Result<bool> {
     let is_call = |child: &Node| child.name().is_some_and(|name| name.starts_with("operator()"));
-    Ok(!record.has(dw::DW_AT_name) && (record.tag() == dw::DW_TAG_class_type || record.children()?.iter().any(is_call)))
+    Ok(match record.name() {
+        Some(name) => name.starts_with("{closure_env"),
+        None => record.tag() == dw::DW_TAG_class_type || record.children()?.iter().any(is_call),
+    })
 }
 
 fn function_name(function: Node<'_>) -> Result<&str> {
@@ -95,11 +100,8 @@ impl<'a> Privacy<'a> {
         let mut is_held = false;
         for local in locals {
             if function_name(local.function)? == wanted.owner && self.local_parts(local.ty)?.contains(wanted) {
-                let is_pointer = local.ty.element()?.0.bare()?.is_some_and(|node| {
-                    node.tag() == dw::DW_TAG_pointer_type && !node.name().is_some_and(|name| name.starts_with('&'))
-                });
                 // The loop variables that C++ makes up have reserved names.
-                if is_pointer && !local.name.starts_with("__") {
+                if is_raw_pointer(local.ty)? && !local.name.starts_with("__") {
                     return Ok(false);
                 }
                 is_held |= !matches!(local.ty.kind()?, Kind::Pointer(_));
@@ -139,13 +141,14 @@ impl<'a> Privacy<'a> {
 
     fn add_escapes_through(&mut self, function: Node<'a>, escaping: &mut FxHashSet<LocalType<'a>>) -> Result<()> {
         let (name, signature) = (function_name(function)?, Signature::of(function)?);
-        let given = self.parts_of_all(signature.parameters.iter().map(|parameter| parameter.ty))?;
+        let parameters = signature.parameters.iter().map(|parameter| parameter.ty);
+        let given = self.parts_of_all(parameters.chain(environment(function)?))?;
         let returned = self.local_parts(signature.result)?;
         escaping.extend(returned.iter().filter(|part| part.owner == name && !given.contains(part)).cloned());
         let lineage = function.lineage()?;
         if lineage.iter().any(|&node| is_virtual(node)) {
             escaping.extend(given);
-        } else if !signature.parameters.is_empty() {
+        } else if may_unerase(name, &signature)? {
             // Generic over the type, yet not given one: it takes the object out of untyped memory.
             let mut generic: Vec<_> = template_arguments(function)?.into_iter().map(|(_, ty)| ty).collect();
             generic.extend(function.enclosing()?.pop().filter(|scope| is_record(*scope)).map(Type::at));
@@ -185,7 +188,9 @@ impl<'a> Privacy<'a> {
             match next.kind()? {
                 Kind::Pointer(target) | Kind::MemberPointer(target) => pending.push(target),
                 Kind::Array(array) => pending.push(array.element),
-                Kind::Function(function) => pending.extend(Signature::of(function)?.types()),
+                Kind::Function(function) => {
+                    pending.extend(Signature::of(function)?.types().chain(environment(function)?))
+                }
                 Kind::Enum(_) => parts.extend(self.as_local(node)?),
                 Kind::Record(record) => {
                     let local = self.as_local(node)?;
@@ -208,20 +213,17 @@ impl<'a> Privacy<'a> {
     fn as_local(&self, node: Node<'a>) -> Result<Option<LocalType<'a>>> {
         let enclosing = node.enclosing()?;
         let name = node.name().unwrap_or_default();
-        let (owner, is_closure) = if node.language()? == Language::Rust {
+        let owner = if node.language()? == Language::Rust {
             // rustc puts what a function defines in a namespace of the function's name.
-            let is_closure = name.starts_with("{closure_env");
             let scope = enclosing.last().filter(|scope| scope.tag() == dw::DW_TAG_namespace);
-            let owner = scope.and_then(|scope| scope.name());
-            (owner.filter(|owner| name.starts_with('{') || self.defines(owner, node)), is_closure)
+            scope.and_then(|scope| scope.name()).filter(|owner| name.starts_with('{') || self.defines(owner, node))
         } else {
             let function = enclosing.iter().rfind(|scope| scope.tag() == dw::DW_TAG_subprogram);
-            let is_closure = function.is_some() && is_lambda(node)?;
-            (function.map(|&function| function_name(function)).transpose()?, is_closure)
+            function.map(|&function| function_name(function)).transpose()?
         };
         let Some(owner) = owner else { return Ok(None) };
         let (line, is_suspended) = (node.number(dw::DW_AT_decl_line), is_suspended_state(node));
-        Ok(Some(LocalType { name: qualified_name(node)?, line, owner, is_closure, is_suspended }))
+        Ok(Some(LocalType { name: qualified_name(node)?, line, owner, is_closure: is_closure(node)?, is_suspended }))
     }
 
     /// Whether the Rust namespace around `node` is a changed function, rather than a module.
@@ -237,4 +239,21 @@ impl<'a> Privacy<'a> {
 
 fn is_record(node: Node) -> bool {
     matches!(node.tag(), dw::DW_TAG_structure_type | dw::DW_TAG_class_type | dw::DW_TAG_union_type)
+}
+
+/// A pointer, and not a reference.
+fn is_raw_pointer(ty: Type) -> Result<bool> {
+    let is_reference = |node: Node| node.name().is_some_and(|name| name.starts_with('&'));
+    Ok(ty.element()?.0.bare()?.is_some_and(|node| node.tag() == dw::DW_TAG_pointer_type && !is_reference(node)))
+}
+
+/// Whether a function is given anything that could hold an object. A Rust closure is generic over
+/// all that its owner is, so for one of those only a raw pointer counts.
+fn may_unerase(name: &str, signature: &Signature) -> Result<bool> {
+    for parameter in &signature.parameters {
+        if !name.starts_with("{closure") || is_raw_pointer(parameter.ty)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }

@@ -1,13 +1,9 @@
 //! Starts from what the new code touches, and follows it to every pair of types.
 
 use super::Touched;
-use super::body::{Body, Local};
-use super::casts::{Numbers, may_use};
-use super::counterpart::{self, Home, file_name, is_definition};
+use super::counterpart::{Home, file_name};
 use super::graph::{Graph, Link, PairId, Via};
-use super::model::{Kind, Signature, Type};
-use super::record::template_arguments;
-use super::spell::qualified_name;
+use super::model::Type;
 use crate::dwarf::{DebugInfo, Entity, Language, Node, UnitId};
 use anyhow::Result;
 use gimli::constants as dw;
@@ -45,8 +41,10 @@ pub(super) struct Reach<'a> {
     pub sources: FxHashMap<PairId, Vec<(Source, Via<'a>)>>,
     /// The pairs that are reached, nearest first.
     pub order: Vec<PairId>,
+    /// Replaced functions that seem to use a changed class which the patch does not describe.
+    pub undescribed: Vec<(Node<'a>, Type<'a>)>,
     /// New types whose counterpart has been sought.
-    sought: FxHashSet<(Node<'a>, Home<'a>)>,
+    pub sought: FxHashSet<(Node<'a>, Home<'a>)>,
     typed_units: FxHashMap<(bool, UnitId), bool>,
 }
 
@@ -54,6 +52,12 @@ pub(super) struct Reach<'a> {
 pub(super) enum Source {
     Root(usize),
     Pair(PairId),
+}
+
+impl<'a> Root<'a> {
+    pub fn new(old: Option<Node<'a>>, new: Node<'a>, role: RootRole) -> Self {
+        Self { old, new, role, signature: None, retyped: false, links: Vec::new() }
+    }
 }
 
 impl<'a> Reach<'a> {
@@ -65,6 +69,7 @@ impl<'a> Reach<'a> {
             roots: Vec::new(),
             sources: FxHashMap::default(),
             order: Vec::new(),
+            undescribed: Vec::new(),
             sought: FxHashSet::default(),
             typed_units: FxHashMap::default(),
         };
@@ -93,6 +98,7 @@ impl<'a> Reach<'a> {
         let linked = reach.roots.len();
         reach.add_casts(&replaced, &homes)?;
         reach.follow(linked)?;
+        reach.find_undescribed(&replaced)?;
         Ok(reach)
     }
 
@@ -138,7 +144,7 @@ impl<'a> Reach<'a> {
     }
 
     fn add_root(&mut self, old: Option<Node<'a>>, new: Node<'a>, role: RootRole, home: Option<Home<'a>>) -> Result<()> {
-        let mut root = Root { old, new, role, signature: None, retyped: false, links: Vec::new() };
+        let mut root = Root::new(old, new, role);
         match old {
             Some(old) if role == RootRole::Variable => {
                 let via = Via::new(new.source_name()?.unwrap_or_default(), Type::of(new)?);
@@ -161,83 +167,6 @@ impl<'a> Reach<'a> {
         }
         self.roots.push(root);
         Ok(())
-    }
-
-    /// A local may change its type freely, so it is its type that is paired, and by name.
-    fn add_locals(&mut self, root: &mut Root<'a>, home: Home<'a>) -> Result<()> {
-        let mut old_locals = None;
-        for local in Body::of(root.new)?.locals {
-            let via = Via::new(local.name, local.ty);
-            if self.seek(via, home, &mut root.links)? {
-                continue;
-            }
-            let Some(old) = root.old else { continue };
-            if old_locals.is_none() {
-                old_locals = Some(locals_by_name(old)?);
-            }
-            let namesakes = old_locals.as_ref().and_then(|locals| locals.get(&local_key(local).ok()?));
-            self.pair_by_variable(namesakes.map_or(&[], Vec::as_slice), via, root)?;
-        }
-        Ok(())
-    }
-
-    /// A type with no name, or a new one, may still be what the same variable pointed to before.
-    fn pair_by_variable(&mut self, namesakes: &[Type<'a>], via: Via<'a>, root: &mut Root<'a>) -> Result<()> {
-        let (new, through_pointer) = pointee(via.ty)?;
-        let mut candidates = Vec::new();
-        for &namesake in namesakes.iter().filter(|_| through_pointer) {
-            let (old, _) = pointee(namesake)?;
-            let is_gone = match old.label()? {
-                Some(name) => self.new.types_named_in(root.new.source_unit()?, name)?.is_empty() && !name.contains('<'),
-                None => new.label()?.is_none(),
-            };
-            if is_gone && is_definition(old)? && counterpart::look_related(old, new)? {
-                candidates.push(old);
-            }
-        }
-        if let Some(old) = counterpart::closest(&mut self.graph, &candidates, new)? {
-            root.links.push(Link { to: self.graph.pair(old, new)?, via: Via { through_pointer, ..via } });
-        }
-        Ok(())
-    }
-
-    /// Links to the old types that `via.ty` is or is made of. False if it is a record or enum that
-    /// the old program does not have.
-    fn seek(&mut self, via: Via<'a>, home: Home<'a>, links: &mut Vec<Link<'a>>) -> Result<bool> {
-        let (first, _) = pointee(via.ty)?;
-        let mut is_known = !is_definition(first)? || first.label()?.is_some();
-        let mut pending = vec![first];
-        while let Some(ty) = pending.pop() {
-            let (mut ty, _) = pointee(ty)?;
-            if !ty.bare()?.is_some_and(|node| self.sought.insert((node, home))) {
-                continue;
-            }
-            match ty.kind()? {
-                Kind::Function(function) => pending.extend(Signature::of(function)?.types()),
-                Kind::Record(record) if !record.is_defined() => {
-                    match counterpart::sole_definition(&mut self.graph, record)? {
-                        Some(defined) => ty = defined,
-                        None => continue,
-                    }
-                }
-                _ => {}
-            }
-            if !is_definition(ty)? {
-                continue;
-            }
-            if let Some(old) = counterpart::by_name(&mut self.graph, self.old, home, ty)? {
-                links.push(Link { to: self.graph.pair(old, ty)?, via });
-                continue;
-            }
-            is_known &= ty != first;
-            if let Kind::Record(record) = ty.kind()? {
-                let layout = record.layout()?;
-                pending.extend(layout.fields.iter().map(|field| field.ty));
-                pending.extend(layout.variants.iter().map(|variant| variant.ty));
-                pending.extend(template_arguments(record.0)?.into_iter().map(|(_, ty)| ty));
-            }
-        }
-        Ok(is_known)
     }
 
     /// Examines all that the roots from `first_root` on lead to, breadth first.
@@ -263,71 +192,6 @@ impl<'a> Reach<'a> {
             sources.push((source, via));
         }
     }
-
-    /// rustc describes no type for a cast alone.
-    fn add_casts(&mut self, replaced: &[(Node<'a>, Node<'a>)], homes: &[Home<'a>]) -> Result<()> {
-        let mut changed_by_unit = FxHashMap::default();
-        let mut settled = FxHashSet::default();
-        for (&(old, new), &home) in replaced.iter().zip(homes).filter(|(_, home)| home.crates.is_none()) {
-            let key = (new.source_unit()?, home);
-            if let Entry::Vacant(unknown) = changed_by_unit.entry(key) {
-                unknown.insert(self.changed_types_of(key.0, home, &mut settled)?);
-            }
-            if changed_by_unit[&key].is_empty() {
-                continue;
-            }
-            let (before, after) = (Numbers::of(old)?, Numbers::of(new)?);
-            let mut links = Vec::new();
-            for &to in &changed_by_unit[&key] {
-                let pair = &self.graph.pairs[to];
-                if let Some(difference) = &pair.difference
-                    && may_use(&before, &after, (pair.old, pair.new), difference)?
-                {
-                    links.push(Link { to, via: Via::new("", pair.new) });
-                }
-            }
-            self.roots.push(Root {
-                old: Some(old),
-                new,
-                role: RootRole::Caster,
-                signature: None,
-                retyped: false,
-                links,
-            });
-        }
-        Ok(())
-    }
-
-    /// The changed types of a new unit that nothing has reached. `settled` holds the names and lines
-    /// of types that were found unchanged in another unit.
-    fn changed_types_of(
-        &mut self,
-        unit: UnitId,
-        home: Home<'a>,
-        settled: &mut FxHashSet<(&'a str, Option<u64>, Option<u64>)>,
-    ) -> Result<Vec<PairId>> {
-        let mut changed = Vec::new();
-        for node in [self.new.types_in(unit)?, self.new.shared_types()?].concat() {
-            let ty = Type::at(node);
-            let key =
-                (node.name().unwrap_or_default(), node.number(dw::DW_AT_decl_line), node.number(dw::DW_AT_byte_size));
-            if settled.contains(&key) || !is_definition(ty)? || ty.label()? != node.name() || is_from_library(node)? {
-                continue;
-            }
-            let old = match node.name() {
-                Some(_) => counterpart::by_name(&mut self.graph, self.old, home, ty)?,
-                None => counterpart::by_enumerator(self.old, home, ty)?,
-            };
-            let Some(old) = old else { continue };
-            let pair = self.graph.pair(old, ty)?;
-            if self.graph.examine(pair)?.difference.is_some() {
-                changed.extend(Some(pair).filter(|pair| !self.sources.contains_key(pair)));
-            } else if node.name().is_some() {
-                settled.insert(key);
-            }
-        }
-        Ok(changed)
-    }
 }
 
 fn home<'a>(old: Node<'a>, new: Node<'a>) -> Result<Home<'a>> {
@@ -337,36 +201,4 @@ fn home<'a>(old: Node<'a>, new: Node<'a>) -> Result<Home<'a>> {
         is_part: file_name(old.unit_file()?) != file_name(new.unit_file()?),
         crates: if new.language()? == Language::Rust { Some((crate_of(old)?, crate_of(new)?)) } else { None },
     })
-}
-
-/// The C++ library's types change only with their arguments, which are compared themselves.
-fn is_from_library(node: Node) -> Result<bool> {
-    Ok(node.scope()?.first().is_some_and(|outermost| *outermost == "std" || outermost.starts_with("__")))
-}
-
-/// What is left under all pointers and arrays, and whether there was a pointer.
-fn pointee(ty: Type<'_>) -> Result<(Type<'_>, bool)> {
-    let (mut ty, mut through_pointer) = (ty, false);
-    for _ in 0..crate::dwarf::MAX_DEPTH {
-        match ty.kind()? {
-            Kind::Pointer(target) => (ty, through_pointer) = (target, true),
-            Kind::Array(array) => ty = array.element,
-            _ => return Ok((ty, through_pointer)),
-        }
-    }
-    anyhow::bail!(super::model::TOO_DEEP)
-}
-
-fn local_key(local: Local<'_>) -> Result<(String, &str)> {
-    Ok((qualified_name(local.function)?, local.name))
-}
-
-fn locals_by_name(function: Node<'_>) -> Result<FxHashMap<(String, &str), Vec<Type<'_>>>> {
-    let mut locals: FxHashMap<_, Vec<_>> = FxHashMap::default();
-    for local in Body::of(function)?.locals {
-        if pointee(local.ty)?.1 {
-            locals.entry(local_key(local)?).or_default().push(local.ty);
-        }
-    }
-    Ok(locals)
 }

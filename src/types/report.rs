@@ -3,8 +3,9 @@
 use super::difference::{Aspect, Difference};
 use super::graph::{PairId, Via};
 use super::model::{Signature, Type};
-use super::private::{Privacy, is_suspended_state};
+use super::private::{Privacy, is_closure, is_suspended_state};
 use super::reach::{Reach, Root, RootRole, Source};
+use super::record::bare_name;
 use super::spell::qualified_name;
 use super::table::changed_row;
 use crate::dwarf::Node;
@@ -43,9 +44,15 @@ pub(super) fn violations(reach: &Reach, calls_may_mix: bool) -> Result<Vec<Viola
     for (pair, difference) in changed.into_iter().filter(|change| !(has_cause && is_effect(change))) {
         violations.push(layout_violation(reach, pair, difference)?);
     }
-    // Each unit has its own copy of a header's types.
+    for &(function, class) in &reach.undescribed {
+        violations.push(undescribed_violation(function, class)?);
+    }
+    // Each unit has its own copy of a header's types. Only C lets several types have one name.
     let mut seen = FxHashSet::default();
-    violations.retain(|violation| seen.insert((violation.summary.clone(), violation.place.as_ref().map(|at| at.line))));
+    violations.retain(|violation| {
+        let line = violation.place.as_ref().map(|place| place.line).filter(|_| violation.subject.contains(' '));
+        seen.insert((violation.summary.clone(), line.filter(|_| !violation.subject.contains('<'))))
+    });
     Ok(violations)
 }
 
@@ -121,60 +128,91 @@ fn signature_violation(root: &Root, difference: &Difference) -> Result<Violation
     Ok(Violation { comparison: Some(difference.comparison.clone()), ..violation.at(root.new.place()?) })
 }
 
+fn undescribed_violation(function: Node, class: Type) -> Result<Violation> {
+    let (name, function_name) = (class.to_string(), short_name(function)?);
+    let summary = format!("may change the layout of `{name}`, which its debug info only declares");
+    Ok(Violation::new(Rule::NoDebugInfo, name, summary)
+        .at(function.place()?)
+        .because(format!("{function_name} now uses other offsets, and nothing shows that the class is the same."))
+        .advise(
+            "Include the class's header and compile with -femit-class-debug-always (gcc) or -fstandalone-debug \
+             (clang), or give a rebuild of the whole program.",
+        ))
+}
+
+/// The arguments of a generic function can run to pages.
+fn short_name(node: Node) -> Result<String> {
+    const LONG: usize = 80;
+    let name = qualified_name(node)?;
+    let own = node.source_name()?.unwrap_or_default();
+    Ok(match name.strip_suffix(own) {
+        Some(scope) if own.len() > LONG => format!("{scope}{}<...>", bare_name(own)),
+        _ => name,
+    })
+}
+
 fn layout_violation(reach: &Reach, id: PairId, difference: &Difference) -> Result<Violation> {
-    let pair = &reach.graph.pairs[id];
+    let ty = reach.graph.pairs[id].new;
     let (root, steps) = path_to(reach, id);
-    let start = match root.role {
-        RootRole::Variable => format!("Code that uses `{}`", qualified_name(root.new)?),
-        _ => Signature::of(root.new)?.call(&qualified_name(root.new)?),
-    };
+    let start = short_name(root.new)?;
     let mut path: Vec<_> = steps.iter().map(|via| via.ty.declare(via.name)).collect();
-    match root.role {
-        RootRole::Variable => {}
-        RootRole::Caster => drop(path.splice(..1, [qualified_name(root.new)?, format!("a cast to {}", steps[0].ty)])),
-        _ => path.insert(0, qualified_name(root.new)?),
+    if root.role == RootRole::Caster {
+        path[0] = format!("a cast to {}", steps[0].ty);
     }
-    let (bare, namer) = (pair.new.bare()?, pair.new.namer()?);
+    let user = match root.role {
+        RootRole::Variable => format!("Code that uses `{start}`"),
+        _ => {
+            path.insert(0, start.clone());
+            Signature::of(root.new)?.call(&start)
+        }
+    };
+    let (bare, namer) = (ty.bare()?, ty.namer()?);
     let is_generated = namer.and_then(Node::name).is_none_or(|name| name.starts_with('{'));
     let name = match namer.or(bare) {
         Some(node) if is_generated && !node.scope()?.is_empty() => qualified_name(node)?,
+        _ if namer.is_none() => steps.last().map(|via| via.ty.declare(via.name)).unwrap_or_default(),
         node => Type(node).to_string(),
     };
-    let is_closure = name.contains("{closure_env") || bare.map(super::private::is_lambda).transpose()? == Some(true);
-    let (what, consequence, advice) = match difference.aspect {
-        _ if bare.is_some_and(is_suspended_state) => (
-            "the state kept in",
-            "would misread the tasks that are suspended in the process",
-            "Keep the suspension points and what lives across them, and move the fix into a plain function",
-        ),
-        _ if is_closure => (
-            "the captures of",
-            "would misread the closures that the process may already hold",
-            "Capture the same variables in the same order",
-        ),
-        Aspect::Values => (
-            "the values of",
-            "would misread the values that the process already holds",
-            "Keep the old values and add new ones after them",
-        ),
-        Aspect::Vtable => (
-            "the virtual functions of",
-            "would go through the old vtable, to which existing objects point",
-            "Keep the virtual functions as they are and make the new one non-virtual",
-        ),
-        Aspect::Fields | Aspect::Signature => (
-            "the layout of",
-            "would misread the objects of this type that the process already holds",
-            "Keep the layout and hold new data in a side table",
-        ),
-    };
+    let [what, consequence, advice] = wording(bare, difference.aspect)?;
     // rustc does not say where a type is defined.
     let place = bare.map(Node::place).transpose()?.flatten().or(root.new.place()?);
     let violation = Violation::new(Rule::Layout, &name, format!("changes {what} `{name}`"))
         .at(place)
-        .because(format!("{start} {consequence}."))
+        .because(format!("{user} {consequence}."))
         .advise(format!("{advice}, or restart the process."));
     Ok(Violation { comparison: Some(difference.comparison.clone()), path, ..violation })
+}
+
+/// What changed, what would go wrong, and the way forward.
+fn wording(ty: Option<Node>, aspect: Aspect) -> Result<[&'static str; 3]> {
+    let is_closure = ty.map(is_closure).transpose()?.unwrap_or(false);
+    Ok(match aspect {
+        _ if ty.is_some_and(is_suspended_state) => [
+            "the state kept in",
+            "would misread the tasks that are suspended in the process",
+            "Keep the suspension points and what lives across them, and move the fix into a plain function",
+        ],
+        _ if is_closure => [
+            "the captures of",
+            "would misread the closures that the process may already hold",
+            "Capture the same variables in the same order",
+        ],
+        Aspect::Values => [
+            "the values of",
+            "would misread the values that the process already holds",
+            "Keep the old values and add new ones after them",
+        ],
+        Aspect::Vtable => [
+            "the virtual functions of",
+            "would go through the old vtable, to which existing objects point",
+            "Keep the virtual functions and their order, and add plain functions instead",
+        ],
+        Aspect::Fields | Aspect::Signature => [
+            "the layout of",
+            "would misread the objects of this type that the process already holds",
+            "Keep the layout and hold new data in a side table",
+        ],
+    })
 }
 
 /// The shortest way to a pair: its root, and at least one step.

@@ -1,0 +1,171 @@
+// Changes of C++ types. Each section is one case; tests/type_rules.rs gives the format.
+
+//= refuse base-added: Account Audited
+struct Audited { long changes; };
+struct Account NEW(: Audited) { long balance; };
+extern "C" long answer(Account *account) { return account->balance; }
+
+//= refuse bases-swapped: Both moved
+struct Left { long value; };
+struct Right { long value; };
+struct Both : OLD(Left, Right) NEW(Right, Left) {};
+extern "C" long answer(Both &both) { return both.Left::value; }
+
+//= refuse base-becomes-virtual: Derived virtual
+struct Base { long value; };
+struct Derived : NEW(virtual) Base { Derived(); virtual long get(); };
+Derived::Derived() {}
+long Derived::get() { return value; }
+extern "C" long answer(Derived &derived) { return derived.get(); }
+
+//= refuse field-of-a-base: Base extra
+struct Base { NEW(int extra;) int id; };
+struct Derived : Base { long value; };
+extern "C" long answer(Derived *derived) { return derived->value + FIX; }
+
+//= refuse virtual-appended: Shape perimeter
+struct Shape { virtual long area(); NEW(virtual long perimeter();) };
+long Shape::area() { return 1; }
+NEW(long Shape::perimeter() { return 4; })
+extern "C" long answer(Shape *shape) { return shape->area() NEW(+ shape->perimeter()); }
+
+//= refuse override-added: Square area
+struct Shape { virtual long area(); virtual long sides(); };
+struct Square : Shape { long sides() override; NEW(long area() override;) };
+long Shape::area() { return 1; }
+long Shape::sides() { return 0; }
+long Square::sides() { return 4 + FIX; }
+NEW(long Square::area() { return 16; })
+extern "C" long answer(Square *square) { return square->area(); }
+
+//= refuse overloads-swap-slots: Sink put
+struct Sink { OLD(virtual long put(long); virtual long put(double);) NEW(virtual long put(double); virtual long put(long);) };
+long Sink::put(long x) { return x; }
+long Sink::put(double x) { return x * 2; }
+extern "C" long answer(Sink *sink) { return sink->put(1L) + 1; }
+
+//= refuse destructor-changes-passing: passing
+struct Handle { long fd; NEW(~Handle();) };
+NEW(Handle::~Handle() {})
+extern "C" long answer(Handle handle) { return handle.fd + FIX; }
+
+//= refuse element-of-a-vector: Order
+#include <vector>
+struct Order { NEW(long discount;) long price; };
+#ifdef OTHER
+std::vector<Order> orders;
+#else
+extern "C" long answer(std::vector<Order> &orders) { return orders[0].price; }
+#endif
+
+//= refuse value-in-a-map: Order price
+#include <map>
+struct Order { OLD(long price, count;) NEW(long count, price;) };
+std::map<long, Order> *orders;
+extern "C" long answer(long) { return orders->begin()->second.price; }
+
+//= refuse template-argument-changed: Book prices
+template <class T> struct List { void *items; };
+struct Book { List<OLD(int) NEW(float)> prices; };
+extern "C" long answer(Book *book) { return !book->prices.items + FIX; }
+
+//= refuse scoped-enum-widens: net::State
+namespace net { enum class State : OLD(char) NEW(int) { idle, open }; }
+extern "C" long answer(net::State *state) { return long(*state) + FIX; }
+
+//= refuse result-of-a-method: total double
+struct Cart { long sum; OLD(long) NEW(double) total() const; };
+KEEP OLD(long) NEW(double) Cart::total() const { return sum; }
+extern "C" long answer(Cart *cart) { return cart->total(); }
+
+//= refuse stored-lambda-captures-more: captures
+#include <functional>
+std::function<long(long)> stored;
+extern "C" void keep(long a, long b) { stored = [a NEW(, b)](long x) { return x * a NEW(+ b); }; }
+extern "C" long answer(long x) { return stored(x); }
+
+//= refuse stored-lambda-unoptimised: captures
+//: flags -O0
+#include <functional>
+std::function<long(long)> stored;
+extern "C" void keep(long a, long b) { stored = [OLD(a, b) NEW(b, a)](long x) { return x * a + b; }; }
+extern "C" long answer(long x) { return stored(x); }
+
+//= refuse returned-lambda: captures
+//: flags -O0
+static auto adder(long a, long b) { return [OLD(a, b) NEW(b, a)](long x) { return x * a + b; }; }
+extern "C" long answer(long x) { return adder(x, 2)(3); }
+
+//= refuse class-described-in-another-file: Account
+struct Account { virtual ~Account(); NEW(long limit;) long balance; };
+#ifdef OTHER
+Account::~Account() {}
+#else
+extern "C" long answer(Account *account) { return account->balance; }
+#endif
+
+//= accept class-described-in-another-file
+struct Account { virtual ~Account(); long limit, balance; };
+#ifdef OTHER
+Account::~Account() {}
+#else
+extern "C" long answer(Account *account) { return account->balance NEW(+ account->limit); }
+#endif
+
+//= accept lambda-within-a-call
+#include <algorithm>
+extern "C" long answer(long *values, long count, long pivot) {
+    std::sort(values, values + count, [NEW(pivot)](long a, long b) { return OLD(a < b) NEW((a ^ pivot) < (b ^ pivot)); });
+    return values[0];
+}
+
+//= accept lambda-within-a-call-unoptimised
+//: flags -O0
+#include <algorithm>
+extern "C" long answer(long *values, long count, long low, long high) {
+    return std::count_if(values, values + count, [low NEW(, high)](long x) { return x > low NEW(&& x < high); });
+}
+
+//= accept members-that-take-no-room
+struct Account {
+    OLD(private:) long balance;
+public:
+    NEW(static long accounts; static constexpr int limit = 3; using Money = long; struct Nested { int x; };)
+    NEW(long doubled() const { return 2 * balance; })
+    long get();
+};
+KEEP long Account::get() { return OLD(balance) NEW(doubled()); }
+extern "C" long answer(Account *account) { return account->get(); }
+
+//= accept namesakes-in-namespaces
+namespace a { struct State { long count; }; }
+namespace b { struct State { char name[3]; double count; }; }
+b::State other;
+extern "C" long answer(void *data) { auto *state = static_cast<a::State *>(data); return state->count + FIX; }
+
+//= accept the-standard-library
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <sstream>
+#include <unordered_map>
+#include <tuple>
+#include <vector>
+struct Node { virtual ~Node(); virtual long weight() const; long Node::*field; long (Node::*method)() const; };
+Node::~Node() {}
+long Node::weight() const { return 1; }
+struct Server {
+    std::mutex lock;
+    std::unordered_map<std::string, std::shared_ptr<Node>> nodes;
+    std::map<long, std::vector<std::tuple<long, std::string>>> rows;
+    std::function<long(const std::string &)> hook;
+    std::unique_ptr<Node> spare;
+};
+extern "C" long answer(Server &server, std::string key) {
+    std::lock_guard<std::mutex> guard(server.lock);
+    std::ostringstream text;
+    text << key NEW(<< server.rows[1].size());
+    NEW(std::vector<std::pair<std::string, int>> seen{{key, 1}}; key = seen.back().first;)
+    return server.hook(text.str()) + server.nodes[key]->weight();
+}

@@ -1,0 +1,158 @@
+// Changes of Rust types. Each section is one case; tests/type_rules.rs gives the format.
+
+//= refuse element-of-a-vec: Order price
+struct Order { #[cfg(not(fix))] price: i64, #[cfg(fix)] price: f64 }
+static ORDERS: std::sync::Mutex<Vec<Order>> = std::sync::Mutex::new(Vec::new());
+#[inline(never)]
+fn answer(x: i64) -> i64 { let mut orders = ORDERS.lock().unwrap(); orders.push(Order { price: x as _ }); orders[0].price as i64 }
+
+//= refuse value-in-a-hash-map: Order count
+#[derive(Default)]
+#[repr(C)]
+struct Order { #[cfg(fix)] count: i64, price: i64, #[cfg(not(fix))] count: i64 }
+#[inline(never)]
+fn total(orders: &std::collections::HashMap<i64, Order>) -> i64 { orders.values().map(|order| order.price).sum() }
+#[inline(never)]
+fn answer(_: i64) -> i64 { total(black_box(&Default::default())) }
+
+//= refuse variant-inserted: State Connecting
+enum State { Idle, #[cfg(fix)] Connecting, Open }
+#[inline(never)]
+fn is_open(state: &State) -> bool { matches!(state, State::Open) }
+#[inline(never)]
+fn answer(_: i64) -> i64 { is_open(black_box(&State::Open)).into() }
+
+//= refuse variants-with-data-swapped: Reply Failed
+enum Reply { #[cfg(fix)] Failed(i64), Done(i64), #[cfg(not(fix))] Failed(i64) }
+#[inline(never)]
+fn value(reply: &Reply) -> i64 { match reply { Reply::Done(x) => *x, Reply::Failed(x) => 7 * *x } }
+#[inline(never)]
+fn answer(x: i64) -> i64 { value(black_box(&Reply::Done(x))) }
+
+//= refuse appended-variant-takes-the-niche: Option<case::State> None
+enum State { Idle, Open, #[cfg(fix)] Closed }
+#[inline(never)]
+fn is_set(state: &Option<State>) -> bool { state.is_some() }
+#[inline(never)]
+fn answer(_: i64) -> i64 { is_set(black_box(&None)).into() }
+
+//= refuse payload-grows: Reply Done
+enum Reply { Done(i32, #[cfg(fix)] i32), Failed(i64) }
+#[inline(never)]
+fn value(reply: &Reply) -> i64 { match reply { Reply::Done(x, ..) => *x as i64 + FIX, Reply::Failed(x) => *x } }
+#[inline(never)]
+fn answer(x: i64) -> i64 { value(black_box(&Reply::Failed(x))) }
+
+//= refuse parameter-widened: scale i32
+#[cfg(not(fix))] type Count = i32;
+#[cfg(fix)] type Count = i64;
+#[inline(never)]
+fn scale(x: Count) -> i64 { x as i64 * 3 }
+#[inline(never)]
+fn answer(x: i64) -> i64 { black_box(scale as fn(Count) -> i64)(x as Count) }
+
+//= refuse boxed-closure-captures-more: captures closure_env
+#[inline(never)]
+fn make(a: i64, b: i64) -> Box<dyn Fn(i64) -> i64> {
+    #[cfg(not(fix))] return Box::new(move |x| x * a);
+    #[cfg(fix)] return Box::new(move |x| x * a + b);
+}
+#[inline(never)]
+fn answer(x: i64) -> i64 { black_box(make(x, black_box(2)))(3) }
+
+//= refuse returned-closure-captures-more: captures closure_env
+//: flags -C opt-level=0
+fn make(a: i64, b: i64) -> impl Fn(i64) -> i64 {
+    #[cfg(not(fix))] return move |x| x * a;
+    #[cfg(fix)] return move |x| x * a + b;
+}
+fn answer(x: i64) -> i64 { make(x, 2)(3) }
+
+//= refuse future-keeps-more-across-await: async_fn_env suspended
+use std::{future::Future, pin::Pin, task::{Context, Waker}};
+async fn work(x: i64) -> i64 {
+    #[cfg(fix)] let before = black_box(x);
+    std::future::pending::<()>().await;
+    #[cfg(fix)] let x = x + before;
+    x
+}
+#[inline(never)]
+fn answer(x: i64) -> i64 {
+    let mut task: Pin<Box<dyn Future<Output = i64>>> = black_box(Box::pin(work(x)));
+    task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready().into()
+}
+
+//= refuse trait-methods-reordered: Shape
+trait Shape { #[cfg(fix)] fn sides(&self) -> i64; fn area(&self) -> i64; #[cfg(not(fix))] fn sides(&self) -> i64; }
+struct Square(i64);
+impl Shape for Square { fn area(&self) -> i64 { self.0 * self.0 } fn sides(&self) -> i64 { 4 } }
+#[inline(never)]
+fn measure(shape: &dyn Shape) -> i64 { shape.area() * 10 + shape.sides() }
+#[inline(never)]
+fn answer(x: i64) -> i64 { measure(black_box(&Square(x))) }
+
+//= refuse part-with-a-wrong-copy: Order discount
+//: forms part
+#[repr(C)]
+pub struct Order { #[cfg(fix)] discount: i64, price: i64 }
+#[no_mangle]
+#[inline(never)]
+pub extern "C" fn cost(order: &Order) -> i64 { black_box(order).price + FIX }
+fn answer(_: i64) -> i64 { cost(black_box(unsafe { &std::mem::zeroed() })) }
+
+//= accept closure-within-a-call
+#[inline(never)]
+fn answer(x: i64) -> i64 {
+    let (mut values, bias) = (black_box(vec![3, 1, x]), black_box(2));
+    #[cfg(not(fix))] values.sort_by_key(|value| value ^ x);
+    #[cfg(fix)] values.sort_by_key(|value| (value ^ x) % bias);
+    values[0]
+}
+
+//= accept closure-inserted-unoptimised
+//: flags -C opt-level=0
+fn answer(x: i64) -> i64 {
+    let values = vec![3, 1, x].into_iter();
+    #[cfg(fix)] let values = values.filter(|value| *value > 1);
+    values.map(|value| value * x).sum()
+}
+
+//= accept struct-private-to-a-call
+#[inline(never)]
+fn answer(x: i64) -> i64 {
+    #[derive(Default)]
+    struct Tally { #[cfg(fix)] odd: i64, even: i64 }
+    let mut tally = black_box(Tally::default());
+    tally.even += x;
+    black_box(&mut tally);
+    tally.even + FIX
+}
+
+//= accept variant-appended
+enum Reply { Done(i64), Failed(i64), #[cfg(fix)] Late(i64) }
+#[inline(never)]
+fn value(reply: &Reply) -> i64 { match reply { Reply::Done(x) => *x + FIX, _ => 0 } }
+#[inline(never)]
+fn answer(x: i64) -> i64 { value(black_box(&Reply::Done(x))) }
+
+//= accept future-with-the-same-state
+use std::{future::Future, pin::Pin, task::{Context, Waker}};
+async fn work(x: i64) -> i64 { std::future::ready(()).await; x + FIX }
+#[inline(never)]
+fn answer(x: i64) -> i64 {
+    let mut task: Pin<Box<dyn Future<Output = i64>>> = black_box(Box::pin(work(x)));
+    task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready().into()
+}
+
+//= accept the-standard-library
+use std::{collections::{BTreeMap, HashMap}, sync::{Arc, Mutex}};
+#[derive(Default)]
+struct Server { names: HashMap<String, Arc<Mutex<Vec<u128>>>>, rows: BTreeMap<i64, Option<Box<dyn Fn() -> i64>>> }
+#[inline(never)]
+fn handle(server: &mut Server, x: i64) -> std::io::Result<i64> {
+    server.names.entry(x.to_string()).or_default().lock().unwrap().push(1);
+    #[cfg(fix)] let x = server.names.keys().map(|name| name.len() as i64).collect::<std::collections::BTreeSet<_>>().len() as i64;
+    Ok(server.rows.entry(x).or_default().as_ref().map_or(0, |row| row()))
+}
+#[inline(never)]
+fn answer(x: i64) -> i64 { handle(black_box(&mut Server::default()), x).unwrap_or(0) }
