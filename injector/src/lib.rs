@@ -19,6 +19,7 @@ mod mapping;
 mod module;
 mod process;
 mod ptrace;
+mod query;
 mod region;
 mod restart;
 mod room;

@@ -47,6 +47,7 @@ impl Listed {
             None => Vec::new(),
         };
         command.truncate(command.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1));
+        command.shrink_to_fit();
         command.iter_mut().filter(|byte| **byte == 0).for_each(|byte| *byte = b' ');
         Some(Self {
             pid,

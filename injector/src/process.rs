@@ -98,9 +98,13 @@ impl Process {
         Ok(Mapping::parse_all(&self.read_proc("maps")?))
     }
 
-    /// The same, if hotfix has mapped something under `label`. It costs much less if not.
+    /// The same, if hotfix has mapped writable memory under `label`. It costs much less if not.
     pub fn mappings_if_labelled(&self, label: &str) -> Result<Option<Vec<Mapping>>> {
-        let (text, name) = (self.read_proc("maps")?, format!("/memfd:{}{label} ", crate::mapping::LABEL_PREFIX));
+        let name = format!("/memfd:{}{label} ", crate::mapping::LABEL_PREFIX);
+        if crate::query::lacks_writable(self.pid, &name) && self.is_alive() {
+            return Ok(None);
+        }
+        let text = self.read_proc("maps")?;
         Ok(memchr::memmem::find(&text, name.as_bytes()).map(|_| Mapping::parse_all(&text)))
     }
 
