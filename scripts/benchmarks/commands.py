@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 import time
 from pathlib import Path
 
@@ -16,7 +17,8 @@ PROBES = {
     "monitor": ["work", "--for", "1ms"],
     "get": ["work_bias"],
     "symbols": ["work"],
-    "top": ["-n", "1"],
+    "top": ["-n", "1", "--interval", "1ms"],
+    "symfiles": ["symfiles"],
 }
 
 
@@ -53,14 +55,27 @@ def patching(bench: Bench, target: Target) -> dict[str, Figures]:
     return rows
 
 
+def deploying(bench: Bench) -> dict[str, Figures]:
+    store = ["--store", tempfile.mkdtemp(dir=bench.folder)]
+    return {
+        "deploy": bench.hotfix("deploy", *store, "built.so"),
+        "fleet": bench.hotfix("fleet", *store),
+        "undeploy": bench.hotfix("undeploy", *store, "built.so"),
+    }
+
+
 def run(bench: Bench) -> None:
-    """every command on a small target; for dev, run and daemon, the time until the patch is in force"""
+    """every command on a small target; for dev, from the write until the patch is in force"""
     peers.build(bench)
     bench.shell("cc -g -O2 -shared -fPIC -DSTEP=3 work.c -o patch3.so")
 
     def trial() -> dict[str, Figures]:
         with bench.target(bench.folder / "stall", 16) as target:
             rows = patching(bench, target)
-            return rows | {name: bench.hotfix(name, "--pid", target.pid, *words) for name, words in PROBES.items()}
+            bench.hotfix("attach", "--pid", target.pid, "patch.so")
+            rows |= {name: bench.hotfix(name, "--pid", target.pid, *words) for name, words in PROBES.items()}
+        rows["without run"] = bench.time("./stall")
+        rows["run"] = bench.hotfix("run", "built.so", "--", "./stall")
+        return rows | deploying(bench)
 
     bench.show("16 threads", bench.medians(trial))

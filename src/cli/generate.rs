@@ -58,7 +58,9 @@ fn completions(shell: Shell) -> Result<()> {
 
 /// Every command's help as one page of Markdown.
 fn reference() -> String {
-    let mut hotfix = super::described();
+    // The page must not depend on the terminal in which it is made.
+    let mut hotfix = super::Hotfix::command().term_width(120);
+    hotfix.build();
     let mut page =
         String::from("# Commands\n\n`hotfix generate reference` writes this page from each command's help.\n");
     page += &format!("\n```text\n{}```\n", hotfix.render_help());

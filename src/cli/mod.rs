@@ -39,7 +39,7 @@ use std::process::ExitCode;
 
 /// Fix a running Linux x86-64 process without a restart
 #[derive(clap::Parser)]
-#[command(version, after_help = OVERVIEW, arg_required_else_help = true)]
+#[command(version, after_help = OVERVIEW, arg_required_else_help = true, max_term_width = 120)]
 struct Hotfix {
     #[command(subcommand)]
     command: Command,
