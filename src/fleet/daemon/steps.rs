@@ -20,6 +20,11 @@ pub fn next<'a>(wanted: &[Version<'a>], held: &[(Version<'a>, bool)]) -> Option<
     if let Some((unwanted, _)) = held.iter().rfind(|(held, _)| wanted.iter().all(|wanted| wanted.name != held.name)) {
         return Some(Step::Detach(unwanted.name));
     }
+    // An interrupted update shows both versions. To attach the wanted one finishes or undoes it.
+    let is_interrupted = |wanted: &Version| held.iter().any(|(held, finished)| held.name == wanted.name && !finished);
+    if let Some(index) = wanted.iter().position(is_interrupted) {
+        return Some(Step::Attach(index));
+    }
     let mut above = held.iter();
     let index = wanted.iter().position(|wanted| !above.any(|held| *held == (*wanted, true)))?;
     // To attach the same content again would change nothing, so a patch that lies too low must come off first.
@@ -65,5 +70,6 @@ mod tests {
     fn a_new_version_replaces_the_old_with_no_gap() {
         let [old, new, other] = [("a", "1"), ("a", "2"), ("b", "1")].map(|(name, digest)| Version { name, digest });
         assert_eq!(next(&[other, new], &[(old, true), (other, true)]), Some(Step::Attach(1)));
+        assert_eq!(next(&[old], &[(old, true), (new, false)]), Some(Step::Attach(0)));
     }
 }
