@@ -1,13 +1,15 @@
 //! The operations that the command line, the daemon and other programs share.
 
-use crate::analysis::{self, Rules, Verdict};
+use crate::analysis::{self, Job, Rules, Verdict};
 use crate::built::Built;
+use crate::bundle::Libraries;
 use crate::elf::Binary;
 use crate::live::{self, Attached};
 use crate::locate;
 use crate::plan::{Digest, Plan};
 use anyhow::{Context, Result, ensure};
 use hotfix_injector::{Module, Process};
+use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -51,8 +53,8 @@ pub struct Patch {
     binary: Binary,
     rules: Rules,
     built: Option<Arc<Built>>,
-    /// One analysis for each build that the patch has met.
-    analysed: Mutex<Vec<Arc<Built>>>,
+    /// One analysis for each build that the patch has met, with and without `allow_active`.
+    analysed: Mutex<HashMap<(Vec<u8>, bool), Arc<Built>>>,
 }
 
 impl Patch {
@@ -97,7 +99,7 @@ impl Patch {
             Some(built) => (locate::by_build(&modules, built, &self.binary.name())?, built.clone()),
             None => {
                 let module = locate::by_names(&modules, &self.binary, &self.search(Some(process)))?;
-                (module, self.analyse_once(process, module)?)
+                (module, self.analyse_once(process, module, options.allow_active)?)
             }
         };
         let AttachOptions { timeout, allow_active, arg, dry_run, deployed } = options.clone();
@@ -106,25 +108,37 @@ impl Patch {
         Ok((self.verdict(&built), attached))
     }
 
-    fn analyse_once(&self, process: &Process, module: &Module) -> Result<Arc<Built>> {
+    fn analyse_once(&self, process: &Process, module: &Module, calls_may_mix: bool) -> Result<Arc<Built>> {
         let mut analysed = self.analysed.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-        let same_build = |built: &&Arc<Built>| !module.build_id.is_empty() && built.plan.build_id == module.build_id;
-        if let Some(built) = analysed.iter().find(same_build) {
+        let key = (module.build_id.clone(), calls_may_mix);
+        if let Some(built) = analysed.get(&key).filter(|_| !module.build_id.is_empty()) {
             return Ok(built.clone());
         }
-        let built = Arc::new(self.analyse(&locate::open(module)?, Some(process), &BuildOptions::default())?);
-        analysed.push(built.clone());
+        let libraries = &Libraries::open(&[], &[])?;
+        let job =
+            Job { rules: &self.rules, search: self.search(Some(process)), exports: &[], libraries, calls_may_mix };
+        let built = Arc::new(self.analyse(&locate::open(module)?, &job)?);
+        analysed.insert(key, built.clone());
         Ok(built)
     }
 
-    fn analyse(&self, old: &Binary, process: Option<&Process>, options: &BuildOptions) -> Result<Built> {
-        Ok(Built::new(old, analysis::analyse(old, &self.binary, &self.rules, &self.search(process), &options.export)?))
+    fn analyse(&self, old: &Binary, job: &Job) -> Result<Built> {
+        Ok(Built::new(old, analysis::analyse(old, &self.binary, job)?))
     }
 
     /// The analysis with no process, which therefore must settle what a process would have answered.
     fn analyse_files(&self, old: &Binary, options: &BuildOptions) -> Result<Built> {
-        let built = self.analyse(old, None, options)?;
+        let libraries = &Libraries::open(&options.bundle, &options.unpack)?;
+        let job = Job {
+            rules: &self.rules,
+            search: self.search(None),
+            exports: &options.export,
+            libraries,
+            calls_may_mix: false,
+        };
+        let mut built = self.analyse(old, &job)?;
         built.require_change()?;
+        libraries.add_to(&mut built.plan.image)?;
         Ok(built)
     }
 

@@ -117,6 +117,8 @@ pub struct Image {
     pub constructors: Vec<FileAddress>,
     /// The same for bundled libraries, whose variables no later version takes over. They run first.
     pub bundled_constructors: Vec<FileAddress>,
+    /// Names that later patches may use, each with its place in the image.
+    pub exports: Vec<(String, FileAddress)>,
     /// `int hotfix_on_attach(const char *arg)`.
     pub on_attach: Option<FileAddress>,
     /// `void hotfix_on_detach(void)`.

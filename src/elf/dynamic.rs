@@ -5,6 +5,7 @@ use super::{Binary, Section, Symbol};
 use crate::address::{FileAddress, Span};
 use goblin::elf::{dynamic, program_header, reloc, section_header};
 use rustc_hash::FxHashMap;
+use std::path::{Path, PathBuf};
 
 const SHT_RELR: u32 = 19;
 
@@ -63,6 +64,17 @@ impl<'a> Dynamic<'a> {
                 _ => {}
             }
         }
+    }
+
+    /// The absolute folders of the search path. Those relative to the file need its `path`.
+    pub fn search_folders(&self, path: Option<&Path>) -> impl Iterator<Item = PathBuf> {
+        let origin = path.and_then(|path| Some(std::path::absolute(path).ok()?.parent()?.to_owned()));
+        self.search_path.iter().filter_map(move |folder| {
+            match folder.strip_prefix("$ORIGIN").or_else(|| folder.strip_prefix("${ORIGIN}")) {
+                Some(rest) => Some(origin.as_ref()?.join(rest.trim_start_matches('/'))),
+                None => folder.starts_with('/').then(|| folder.into()),
+            }
+        })
     }
 
     /// The version that the file asks for when it imports symbol `index`.

@@ -56,6 +56,8 @@ pub struct EncodedPointer {
     pub at: FileAddress,
     pub form: Form,
     pub target: FileAddress,
+    /// Whether `target` only holds the address that is meant.
+    pub is_indirect: bool,
 }
 
 /// A stretch of code that has an unwind record.
@@ -112,7 +114,7 @@ impl<'a> Cursor<'a> {
         let (at, form) = (self.at(), Form::of(encoding)?);
         let field = self.bytes.split(form.width() as usize)?.slice();
         let target = form.read(at, field).filter(|_| field.iter().any(|&byte| byte != 0));
-        Ok(target.map(|target| EncodedPointer { at, form, target }))
+        Ok(target.map(|target| EncodedPointer { at, form, target, is_indirect: DwEhPe(encoding).is_indirect() }))
     }
 
     /// Reads a record's length, and gives the whole record's span.

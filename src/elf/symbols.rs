@@ -51,6 +51,7 @@ impl Symbol<'_> {
 /// The symbols that a file defines, sorted by address.
 pub struct Symbols<'a> {
     list: Vec<Symbol<'a>>,
+    files: Vec<&'a str>,
     complete: bool,
 }
 
@@ -60,19 +61,26 @@ impl<'a> Symbols<'a> {
         let of_type = |kind| binary.sections().iter().find(|section| section.header.sh_type == kind);
         let full = of_type(section_header::SHT_SYMTAB);
         let section = full.or_else(|| of_type(section_header::SHT_DYNSYM));
-        let mut list: Vec<_> = section
-            .into_iter()
-            .flat_map(|section| table(binary, section))
-            .filter(|symbol| symbol.is_defined() && u32::from(symbol.section) < section_header::SHN_LORESERVE)
-            .filter(|symbol| !symbol.name.is_empty())
-            .collect();
+        let (mut list, mut files) = (Vec::new(), Vec::new());
+        for symbol in section.into_iter().flat_map(|section| table(binary, section)) {
+            if symbol.name.is_empty() {
+                files.extend(Some(symbol.file).filter(|file| files.last() != Some(file)));
+            } else if symbol.is_defined() && u32::from(symbol.section) < section_header::SHN_LORESERVE {
+                list.push(symbol);
+            }
+        }
         list.sort_unstable_by_key(|symbol| (symbol.span.start, symbol.span.is_empty(), symbol.reach, symbol.name));
-        Self { list, complete: full.is_some() }
+        Self { list, files, complete: full.is_some() }
     }
 
     /// Whether private symbols are known too.
     pub fn is_complete(&self) -> bool {
         self.complete
+    }
+
+    /// The source files that were compiled, by the last part of their paths.
+    pub fn files(&self) -> &[&'a str] {
+        &self.files
     }
 
     pub fn all(&self) -> &[Symbol<'a>] {
@@ -104,7 +112,7 @@ pub(super) fn table<'a>(binary: &'a Binary, section: &Section) -> impl Iterator<
         let [_, _, _, _, info, other, low, high] = word(0).to_le_bytes();
         let mut name = text_at(strings, word(0) as u32 as usize);
         if sym::st_type(info) == sym::STT_FILE {
-            file = std::mem::take(&mut name);
+            file = std::mem::take(&mut name).rsplit('/').next().unwrap_or_default();
         }
         let reach = match (sym::st_bind(info), sym::st_visibility(other)) {
             (_, sym::STV_HIDDEN | sym::STV_INTERNAL) => Reach::Module,

@@ -114,7 +114,7 @@ impl<'s> Plan<'s> {
         let mut originals = Vec::new();
         for source in self.homes() {
             let symbols = source.symbols();
-            let program = Program::read(&source.binary, &symbols)?;
+            let program = Program::read(&source.binary, &symbols, None)?;
             for (index, planned) in
                 self.probes.iter().enumerate().filter(|it| std::ptr::eq(it.1.function.source, source))
             {

@@ -129,7 +129,7 @@ fn callees<'f, 's: 'f>(
     depth: usize,
 ) -> Result<Vec<Function<'s>>> {
     let symbols = source.symbols();
-    let program = Program::read(&source.binary, &symbols)?;
+    let program = Program::read(&source.binary, &symbols, None)?;
     let id =
         |function: &Function| program.item_at(function.span.start).filter(|_| std::ptr::eq(function.source, source));
     let mut pending: VecDeque<(Id, usize)> = roots.filter_map(id).map(|id| (id, 0)).collect();

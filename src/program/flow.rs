@@ -1,19 +1,21 @@
 //! What the next few instructions do with an address, and how a function ends.
 
-use super::{Id, Program, Reference, Route, Target, Use};
+use super::{Class, Id, Program, Reference, Target, Use};
 use crate::address::{FileAddress, Span};
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
 /// The first telling use of an address that was loaded into a register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Evidence {
-    /// Memory at or after it is used, so an object starts there or goes on.
-    Forward,
-    /// It is compared, subtracted from or read backwards, as the end of an array is.
+    /// Memory at this distance from it is used.
+    Offset(i64),
+    /// Memory is used at a distance that is known only at run time.
+    Indexed,
+    /// A loop runs up to it, or something is subtracted from it, as with the end of an array.
     Limit,
     /// It is written to memory other than the stack.
     Stored,
-    /// It is passed to a function of this program, or returned.
+    /// It is returned, or passed on to code that gives no sign.
     Passed,
     None,
 }
@@ -24,18 +26,28 @@ const ARGUMENTS: [Register; 6] =
 impl Program<'_> {
     /// Follows the address that `reference`, in function `id`, loads.
     pub fn evidence(&self, id: Id, reference: &Reference) -> Evidence {
-        let mut instructions = self.instructions(Span { start: reference.instruction(), end: self[id].span.end });
-        let Some(load) = instructions.next() else { return Evidence::None };
+        let Some(load) = self.instructions(Span::new(reference.instruction(), 15)).next() else {
+            return Evidence::None;
+        };
+        let is_immediate =
+            reference.at.0 + reference.form.width() == load.next_ip() && !load.is_ip_rel_memory_operand();
         match load.mnemonic() {
-            Mnemonic::Cmp => return Evidence::Limit,
-            Mnemonic::Mov if load.op0_kind() == OpKind::Memory && !is_on_stack(&load) => return Evidence::Stored,
-            Mnemonic::Lea | Mnemonic::Mov if load.op0_kind() == OpKind::Register => {}
-            _ => return Evidence::None,
+            _ if load.memory_index() != Register::None => Evidence::Indexed,
+            Mnemonic::Cmp if self.is_stepped(id, load.op0_register()) => Evidence::Limit,
+            Mnemonic::Mov if is_immediate && load.op0_kind() == OpKind::Memory && !is_on_stack(&load) => {
+                Evidence::Stored
+            }
+            Mnemonic::Lea | Mnemonic::Mov if load.op0_kind() == OpKind::Register => {
+                self.follow_registers(id, FileAddress(load.next_ip()), vec![load.op0_register().full_register()], 2)
+            }
+            _ => Evidence::None,
         }
-        let mut holders = vec![load.op0_register().full_register()];
+    }
+
+    fn follow_registers(&self, id: Id, start: FileAddress, mut holders: Vec<Register>, depth: u32) -> Evidence {
         let mut factory = InstructionInfoFactory::new();
-        for instruction in instructions.take(64) {
-            if let Some(evidence) = self.use_of(id, &instruction, &holders) {
+        for instruction in self.instructions(Span { start, end: self[id].span.end }).take(96) {
+            if let Some(evidence) = self.use_of(id, &instruction, &holders, depth) {
                 return evidence;
             }
             let is_move = matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Movq);
@@ -43,10 +55,12 @@ impl Program<'_> {
             for used in factory.info(&instruction).used_registers().iter().filter(|used| is_write(used.access())) {
                 holders.retain(|&holder| holder != used.register().full_register());
             }
-            holders
-                .extend(copied.then(|| instruction.op0_register().full_register()).filter(|&to| to != Register::None));
+            if copied && instruction.op0_kind() == OpKind::Register {
+                holders.push(instruction.op0_register().full_register());
+            }
             match instruction.flow_control() {
                 FlowControl::Next | FlowControl::ConditionalBranch => {}
+                FlowControl::UnconditionalBranch if self.reference_in(id, &instruction).is_none() => {}
                 FlowControl::Call | FlowControl::IndirectCall => holders.retain(|&holder| is_preserved(holder)),
                 _ => break,
             }
@@ -54,29 +68,50 @@ impl Program<'_> {
         Evidence::None
     }
 
-    fn use_of(&self, id: Id, instruction: &Instruction, holders: &[Register]) -> Option<Evidence> {
+    fn use_of(&self, id: Id, instruction: &Instruction, holders: &[Register], depth: u32) -> Option<Evidence> {
         let holds = |register: Register| holders.contains(&register.full_register());
-        let (first, second) = (holds(instruction.op0_register()), holds(instruction.op1_register()));
-        let leaves = instruction.is_jmp_short_or_near()
-            && !self[id].span.contains(FileAddress(instruction.near_branch_target()));
+        let (first, second) = (instruction.op0_register(), instruction.op1_register());
+        let (base, index) = (instruction.memory_base(), instruction.memory_index());
+        let displacement = instruction.memory_displacement64() as i64;
+        let branch = self.reference_in(id, instruction).filter(|reference| reference.is_branch());
         Some(match instruction.mnemonic() {
-            Mnemonic::Lea | Mnemonic::Nop => return None,
-            _ if holds(instruction.memory_base()) && (instruction.memory_displacement64() as i64) < 0 => {
-                Evidence::Limit
+            Mnemonic::Nop => return None,
+            _ if holds(base) && index == Register::None => Evidence::Offset(displacement),
+            _ if holds(base) || holds(index) => Evidence::Indexed,
+            Mnemonic::Cmp if holds(first) && self.is_stepped(id, second) => Evidence::Limit,
+            Mnemonic::Cmp if holds(second) && self.is_stepped(id, first) => Evidence::Limit,
+            Mnemonic::Sub if holds(first) => Evidence::Limit,
+            Mnemonic::Add if holds(first) || holds(second) => Evidence::Indexed,
+            _ if holds(second) && instruction.op0_kind() == OpKind::Memory && !is_on_stack(instruction) => {
+                Evidence::Stored
             }
-            _ if holds(instruction.memory_base()) || holds(instruction.memory_index()) => Evidence::Forward,
-            Mnemonic::Cmp if first || second => Evidence::Limit,
-            Mnemonic::Sub if first => Evidence::Limit,
-            _ if second && instruction.op0_kind() == OpKind::Memory && !is_on_stack(instruction) => Evidence::Stored,
             Mnemonic::Ret if holds(Register::RAX) => Evidence::Passed,
-            mnemonic if (mnemonic == Mnemonic::Call || leaves) && ARGUMENTS.into_iter().any(holds) => {
-                let call = self.reference_in(id, instruction).filter(|call| call.route != Route::Direct);
-                // No library function takes the end of an array first.
-                let to_library = call.is_some_and(|call| matches!(self.target(call), Target::Import(..)));
-                if to_library && holds(Register::RDI) { Evidence::Forward } else { Evidence::Passed }
+            mnemonic if (mnemonic == Mnemonic::Call || branch.is_some()) && ARGUMENTS.into_iter().any(holds) => {
+                let passed = ARGUMENTS.into_iter().filter(|&argument| holds(argument)).collect();
+                match branch.map(|branch| self.target(branch)) {
+                    // No library function takes the end of an array first.
+                    Some(Target::Import(..)) if holds(Register::RDI) => Evidence::Offset(0),
+                    Some(Target::Item(callee, 0)) if depth > 0 && self[callee].class == Class::Code => {
+                        let found = self.follow_registers(callee, self[callee].span.start, passed, depth - 1);
+                        if found == Evidence::None { Evidence::Passed } else { found }
+                    }
+                    _ => Evidence::Passed,
+                }
             }
             _ => return None,
         })
+    }
+
+    /// Whether function `id` adds a constant to `register`, as a loop does to its pointer.
+    fn is_stepped(&self, id: Id, register: Register) -> bool {
+        register != Register::None
+            && self.instructions(self[id].span).any(|instruction| {
+                let is_step = match instruction.mnemonic() {
+                    Mnemonic::Add | Mnemonic::Sub => instruction.try_immediate(1).is_ok(),
+                    mnemonic => matches!(mnemonic, Mnemonic::Inc | Mnemonic::Dec),
+                };
+                is_step && instruction.op0_register() == register
+            })
     }
 
     /// The first reference that an instruction of function `id` makes.

@@ -51,6 +51,10 @@ impl<'a> Item<'a> {
         self.symbols.first().map_or("", |symbol| symbol.name)
     }
 
+    pub fn is_named(&self, name: &str) -> bool {
+        self.symbols.iter().any(|symbol| super::names::plain(symbol.name) == name)
+    }
+
     /// As the source spells it.
     pub fn name(&self) -> String {
         match self.symbol() {
@@ -104,6 +108,7 @@ pub(super) fn collect<'a>(program: &Program<'a>, relocations: &[Relocation]) -> 
                 // The pointers that exception tables go through are in .data, and never written.
                 (_, Region::Variable) if !symbols[0].name.starts_with("DW.ref.") => Class::Variable,
                 (_, Region::Plt | Region::Got) => return None,
+                _ if symbols.iter().all(|symbol| super::names::is_label(symbol.name)) => return None,
                 _ => Class::Constant,
             }
         };

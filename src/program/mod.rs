@@ -6,6 +6,7 @@ pub mod names;
 mod original;
 mod pointers;
 mod scan;
+pub mod source;
 
 pub use items::{Class, Id, Item, Region};
 pub use original::originals;
@@ -13,6 +14,7 @@ pub use pointers::{Pointer, TlsModel, Word};
 pub use scan::{Reference, Route, Use};
 
 use crate::address::{FileAddress, Span};
+use crate::dwarf::DebugInfo;
 use crate::elf::{self, Binary, Dynamic, ExceptionTable, Frame, Reach, Symbol, Symbols};
 use anyhow::{Context, Result};
 use iced_x86::{Decoder, DecoderOptions, Instruction};
@@ -26,6 +28,7 @@ pub struct Program<'a> {
     pub binary: &'a Binary,
     pub dynamic: Dynamic<'a>,
     pub symbols: &'a Symbols<'a>,
+    pub debug: Option<&'a DebugInfo>,
     frames: Vec<Frame>,
     regions: Vec<(Span, Region)>,
     /// Sorted and disjoint.
@@ -38,9 +41,10 @@ pub struct Program<'a> {
     boundaries: Vec<FileAddress>,
     /// The index of each name that the loader can see.
     dynamic_names: FxHashMap<&'a str, u32>,
+    mostly_rust: bool,
     users: OnceLock<Vec<(Id, Id)>>,
     holders: OnceLock<Vec<(Id, FileAddress)>>,
-    by_name: OnceLock<Vec<(&'a str, Id)>>,
+    by_name: OnceLock<Vec<(Id, usize)>>,
 }
 
 /// What an address names, once PLT stubs and GOT slots are seen through.
@@ -75,20 +79,23 @@ impl Target {
 
 impl<'a> Program<'a> {
     /// `symbols` may come from the binary's debug file.
-    pub fn read(binary: &'a Binary, symbols: &'a Symbols<'a>) -> Result<Self> {
+    pub fn read(binary: &'a Binary, symbols: &'a Symbols<'a>, debug: Option<&'a DebugInfo>) -> Result<Self> {
         let frames = elf::frames(binary).with_context(|| format!("{} has damaged unwind data", binary.name()))?;
         let dynamic = Dynamic::read(binary);
+        let functions = || symbols.all().iter().filter(|symbol| symbol.is_code());
         let mut program = Self {
             dynamic_names: dynamic.symbols.iter().map(|symbol| symbol.name).zip(0..).skip(1).collect(),
             regions: items::regions(binary),
             binary,
             dynamic,
             symbols,
+            debug,
             frames,
             items: Vec::new(),
             words: Vec::new(),
             references: Vec::new(),
             boundaries: Vec::new(),
+            mostly_rust: 2 * functions().filter(|symbol| names::is_rust(symbol.name)).count() > functions().count(),
             users: OnceLock::new(),
             holders: OnceLock::new(),
             by_name: OnceLock::new(),
@@ -121,16 +128,15 @@ impl<'a> Program<'a> {
 
     /// The items that have a symbol called exactly `name`.
     pub fn named(&self, name: &str) -> impl Iterator<Item = (Id, &'a Symbol<'a>)> {
+        let symbol = |&(id, nth): &(Id, usize)| (id, &self[id].symbols[nth]);
         let index = self.by_name.get_or_init(|| {
-            let names = self.ids().flat_map(|id| self[id].symbols.iter().map(move |symbol| (symbol.name, id)));
-            let mut names: Vec<_> = names.collect();
-            names.sort_unstable();
-            names
+            let mut all: Vec<_> =
+                self.ids().flat_map(|id| (0..self[id].symbols.len()).map(move |nth| (id, nth))).collect();
+            all.sort_by_key(|entry| symbol(entry).1.name);
+            all
         });
-        let found = index[index.partition_point(|&(other, _)| other < name)..].iter();
-        found
-            .take_while(move |&&(other, _)| other == name)
-            .filter_map(|&(name, id)| Some((id, self[id].symbols.iter().find(|symbol| symbol.name == name)?)))
+        let found = index[index.partition_point(|entry| symbol(entry).1.name < name)..].iter();
+        found.map(symbol).take_while(move |(_, symbol)| symbol.name == name)
     }
 
     /// The section that holds `address`, and what kind of memory it is.
@@ -194,6 +200,35 @@ impl<'a> Program<'a> {
         let limit = self.region(start).map_or(start, |(section, _)| section.end);
         let next = self.boundaries.get(self.boundaries.partition_point(|&boundary| boundary <= start));
         Span { start, end: next.map_or(limit, |&next| next.min(limit)) }
+    }
+
+    /// Every place in constant data that code or data names.
+    pub fn constant_starts(&self) -> impl Iterator<Item = FileAddress> {
+        self.boundaries.iter().copied()
+    }
+
+    /// Where `target` is, if it is in constant data.
+    pub fn constant_at(&self, target: Target) -> Option<FileAddress> {
+        match target {
+            Target::Item(id, offset) if self[id].class == Class::Constant => Some(self[id].span.start.offset(offset)),
+            Target::Unnamed(at) if self.is_in(at, Region::Constant) || self.is_in(at, Region::Got) => Some(at),
+            _ => None,
+        }
+    }
+
+    /// All that may be read by way of the constant address `start`.
+    pub fn constant_extent(&self, start: FileAddress, in_rust: bool) -> Span {
+        if let Some(id) = self.item_at(start) {
+            return Span { start, end: self[id].span.end };
+        }
+        // Linkers let one C string end with another. Rust's have no terminator.
+        let string = self.c_string(start).filter(|_| !in_rust).unwrap_or_default();
+        self.extent(start).max(Span::new(start, string.len() as u64))
+    }
+
+    /// Whether function `id` is Rust; with none, whether most functions are.
+    pub fn is_rust(&self, id: Option<Id>) -> bool {
+        id.filter(|&id| self[id].class == Class::Code).map_or(self.mostly_rust, |id| names::is_rust(self[id].symbol()))
     }
 
     /// The C string at `start`, with its terminator, if what is there reads as one.

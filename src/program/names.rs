@@ -37,6 +37,11 @@ pub fn is_rust(name: &str) -> bool {
         || rust_hash(name).is_some()
 }
 
+/// Whether the compiler made the name up for an unnamed constant. Only some builds keep these.
+pub fn is_label(name: &str) -> bool {
+    [".L", ".str", "anon.", "GCC_except_table"].iter().any(|prefix| name.starts_with(prefix))
+}
+
 fn is_number(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
@@ -79,12 +84,20 @@ pub fn stem(name: &str, is_code: bool) -> Cow<'_, str> {
         without_positions(&demangle(name)).into()
     } else if name.starts_with("_GLOBAL__sub_I") {
         "_GLOBAL__sub_I".into()
+    } else if let Some(rest) = name.strip_prefix("_ZL") {
+        // C++ marks `static` in the name, and a part may leave that word out.
+        if is_code { format!("_Z{rest}").into() } else { rest.trim_start_matches(|c: char| c.is_ascii_digit()).into() }
     } else if is_code || name.starts_with("DW.ref.") {
         name.into()
     } else {
         // clang calls a function's static `function.count`, and gcc `count.0`.
         name.rsplit('.').next().unwrap_or(name).into()
     }
+}
+
+/// The symbol that C++ would give `name` if it were declared `static`.
+pub fn as_static(name: &str) -> String {
+    name.strip_prefix("_Z").map_or_else(|| format!("_ZL{}{name}", name.len()), |rest| format!("_ZL{rest}"))
 }
 
 /// `text` without the numbers in `{closure#1}`, `{lambda()#2}` and `$_0`.

@@ -13,7 +13,7 @@ const NEAR: u64 = 160;
 /// Every function of `binary` that can be redirected.
 pub fn originals(binary: &Binary) -> Result<Vec<Original>> {
     let symbols = Symbols::read(binary);
-    let program = Program::read(binary, &symbols)?;
+    let program = Program::read(binary, &symbols, None)?;
     program.of_class(Class::Code).filter(|&id| program.is_entry(id)).map(|id| program.original(id)).collect()
 }
 

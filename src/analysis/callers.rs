@@ -1,0 +1,398 @@
+//! Old callers that stay, and what they may have built in of the functions that are replaced.
+
+use super::kind::Kind;
+use super::matching::file_name;
+use super::select::{Change, Selection};
+use super::{Findings, Study, listed, registers};
+use crate::address::FileAddress;
+use crate::dwarf::{Entity, Language, UnitId};
+use crate::elf::{Reach, demangle};
+use crate::program::flow::{is_on_stack, is_write};
+use crate::program::{Class, Id, Program, Route, Use, names, source};
+use crate::refusal::{Rule, Violation};
+use crate::types;
+use anyhow::Result;
+use gimli::constants as dw;
+use iced_x86::{FlowControl, InstructionInfoFactory, Mnemonic, OpKind};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+struct Checker<'s, 'p, 'a> {
+    study: &'s Study<'p, 'a>,
+    selection: &'s Selection,
+    /// The old callers of each unit, by address.
+    staying: FxHashMap<UnitId, Vec<Id>>,
+    findings: &'s mut Findings,
+}
+
+pub fn check(study: &Study, selection: &Selection, findings: &mut Findings) -> Result<()> {
+    let Study { old, new, matching, .. } = study;
+    let mut staying = FxHashMap::<_, Vec<_>>::default();
+    for id in old.ids().filter(|id| selection.staying.contains(id)) {
+        if let Some(unit) = old.ask(|debug| debug.unit_at(old[id].span.start))? {
+            staying.entry(unit).or_default().push(id);
+        }
+    }
+    let mut checker = Checker { study, selection, staying, findings };
+    for change in &selection.changes {
+        checker.check_change(change)?;
+    }
+    if study.kind != Kind::ForeignCrate {
+        for id in new.of_class(Class::Code).filter(|&id| matching.old_of(id).is_none() && new.is_entry(id)) {
+            checker.check_unmatched(id)?;
+        }
+    }
+    checker.check_reachable()
+}
+
+impl Checker<'_, '_, '_> {
+    fn check_change(&mut self, change: &Change) -> Result<()> {
+        let Study { old, new, .. } = self.study;
+        if self.staying.is_empty() {
+            return Ok(());
+        }
+        let Some((function, unit)) = old.entity(change.old)?.zip(old.unit(change.old)?) else { return Ok(()) };
+        let name = old[change.old].name();
+        let neighbours = self.staying.get(&function.unit).cloned().unwrap_or_default();
+        let is_from_header =
+            function.place.as_ref().is_none_or(|place| file_name(&place.file) != file_name(&unit.file));
+        // gcc keeps to one unit unless its units say otherwise; LLVM's link-time inlining leaves no such mark.
+        let may_travel = is_from_header || !source::is_gcc(&unit);
+        if (may_travel || !neighbours.is_empty()) && self.check_copies(&name, &function, &neighbours)? {
+            return Ok(());
+        }
+        if self.study.kind == Kind::Excerpt {
+            self.check_helpers(change)?;
+            self.check_aliases(change, &function)?;
+        }
+        let is_interposable = source::is_gcc(&unit)
+            && !old.dynamic.is_executable
+            && old.is_exported(change.old)
+            && !unit.producer.contains("-fno-semantic-interposition");
+        if neighbours.is_empty()
+            || !unit.optimised
+            || is_interposable
+            || old[change.old].symbols[0].weak && unit.language == Language::C
+        {
+            return Ok(());
+        }
+        let direct: Vec<_> = old.users(change.old).filter(|user| self.selection.staying.contains(user)).collect();
+        if returns_constant(old, change.old) {
+            self.suspect(
+                &name,
+                &function,
+                "returns a constant, which compilers build into callers without a trace",
+                &neighbours,
+            );
+        } else if !source::is_gcc(&unit) && is_pure(old, change.old, &mut FxHashSet::default()) {
+            self.suspect(
+                &name,
+                &function,
+                "has no side effects, so LLVM may have folded or dropped calls without a trace",
+                &neighbours,
+            );
+        } else if !direct.is_empty()
+            && (has_private_convention(old, change.old)? || has_private_convention(new, change.new)?)
+        {
+            self.suspect(
+                &name,
+                &function,
+                "was fitted by the compiler to the arguments that its callers pass",
+                &direct,
+            );
+        }
+        Ok(())
+    }
+
+    /// Refuses if old callers have `function` inlined or cloned, and says whether it did.
+    fn check_copies(&mut self, name: &str, function: &Entity, neighbours: &[Id]) -> Result<bool> {
+        let old = self.study.old;
+        let inlining = old.ask(|debug| debug.inlining(function))?;
+        let stays = |id: &Id| self.selection.staying.contains(id);
+        let holders: Vec<_> = inlining.callers.iter().filter_map(|&entry| old.item_at(entry)).filter(stays).collect();
+        let symbol = function.linkage_name.as_ref().unwrap_or(&function.name);
+        let is_clone = |&&id: &&Id| !old.is_entry(id) && names::base(old[id].symbol()) == symbol;
+        let clone_users: Vec<_> =
+            neighbours.iter().filter(is_clone).flat_map(|&clone| old.users(clone)).filter(stays).collect();
+        let (fault, callers) = if !clone_users.is_empty() {
+            ("call a specialised copy of it", &clone_users[..])
+        } else if !holders.is_empty() {
+            ("have it inlined", &holders[..])
+        } else if inlining.declared && inlining.callers.is_empty() && !neighbours.is_empty() {
+            ("may have it inlined, as the compiler did that somewhere and left no trace", neighbours)
+        } else {
+            return Ok(false);
+        };
+        let violation = Violation::new(
+            Rule::OldCaller,
+            name,
+            format!("changes `{name}`, but not the callers that {fault}: {}", self.names(callers)),
+        )
+        .at(function.place.clone())
+        .because("They would go on running the old code.")
+        .advise(self.way_forward(function, callers));
+        self.findings.refuse(violation);
+        Ok(true)
+    }
+
+    /// A function that the patch seems to add may exist inlined or cloned, or with other parameters.
+    fn check_unmatched(&mut self, id: Id) -> Result<()> {
+        let Study { old, new, matching, .. } = self.study;
+        let symbol = names::base(new[id].symbol());
+        if symbol.starts_with("_Z") && !names::is_rust(symbol) && !new[id].symbols[0].weak {
+            self.check_overload(id)?;
+        }
+        if let Some(rivals) =
+            matching.ambiguous.get(&id).filter(|_| self.study.kind == Kind::Excerpt && !names::is_positional(symbol))
+        {
+            self.findings.refuse(super::link::ambiguous(self.study, id, rivals)?);
+        } else if self.study.kind == Kind::Excerpt && !new[id].symbols[0].weak && !symbol.starts_with("hotfix_on_") {
+            let is_stranger = self.is_stranger(id)?;
+            let own_file = new.source_file(id)?;
+            for function in old.ask(|debug| debug.functions_named(symbol))? {
+                let is_it = is_stranger || file_name(&function.unit_file) == file_name(&own_file);
+                if is_it && is_own(&function) {
+                    let neighbours = self.staying.get(&function.unit).cloned().unwrap_or_default();
+                    self.check_copies(&new[id].name(), &function, &neighbours)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn is_stranger(&self, id: Id) -> Result<bool> {
+        let file = self.study.new.source_file(id)?;
+        Ok(!self.study.matching.homes.iter().any(|home| file_name(home) == file_name(&file)))
+    }
+
+    /// In C++ a changed signature makes a new symbol, while the old one keeps its callers.
+    fn check_overload(&mut self, id: Id) -> Result<()> {
+        let Study { old, new, matching, .. } = self.study;
+        let shown = new[id].name();
+        let bare = names::without_parameters(&shown);
+        let last = bare.rsplit("::").next().unwrap_or(bare);
+        let is_called_anew = new.users(id).next().is_some();
+        for other in old
+            .of_class(Class::Code)
+            .filter(|&other| old[other].symbol().contains(last) && matching.new_of(other).is_none())
+        {
+            let other_shown = old[other].name();
+            let is_still_used =
+                old.is_open(other) || old.users(other).any(|user| self.selection.staying.contains(&user));
+            // A part may add an overload for its own use; a file that had the old one would still hold it.
+            let is_dropped = self.study.kind == Kind::Rebuild
+                || !is_called_anew
+                || file_name(&old.source_file(other)?) == file_name(&new.source_file(id)?);
+            if old.is_entry(other)
+                && other_shown != shown
+                && names::without_parameters(&other_shown) == bare
+                && is_dropped
+            {
+                let consequence = if is_still_used {
+                    "Its callers would go on running the old one."
+                } else {
+                    "Calls in progress were made with the old one."
+                };
+                let violation = Violation::new(
+                    Rule::Signature,
+                    bare,
+                    format!("changes the signature of `{other_shown}` to `{shown}`"),
+                )
+                .at(new.place(id)?)
+                .because(consequence)
+                .advise("Keep the signature, and put the new code in a function with a new name that it calls.");
+                self.findings.refuse(violation);
+            }
+        }
+        Ok(())
+    }
+
+    /// A helper that a part defines and inlines may be a fixed version of one that other callers hold.
+    fn check_helpers(&mut self, change: &Change) -> Result<()> {
+        let Study { old, new, .. } = self.study;
+        if !self.is_stranger(change.new)? {
+            return Ok(());
+        }
+        for helper in new.ask(|debug| debug.inlined_in(new[change.new].span.start))?.into_iter().filter(is_own) {
+            let symbol = helper.linkage_name.as_ref().unwrap_or(&helper.name);
+            let originals = old.ask(|debug| debug.functions_named(symbol))?.into_iter();
+            for original in originals.filter(|original| self.study.matching.homes.contains(&original.unit_file)) {
+                let entry = original.entry.and_then(|entry| old.item_at(entry));
+                if entry.is_some_and(|entry| self.study.matching.new_of(entry).is_some()) {
+                    continue;
+                }
+                let inlined = old
+                    .ask(|debug| debug.inlining(&original))?
+                    .callers
+                    .into_iter()
+                    .filter_map(|entry| old.item_at(entry));
+                let callers = inlined.chain(entry.into_iter().flat_map(|entry| old.users(entry)));
+                let callers: Vec<_> = callers.filter(|id| self.selection.staying.contains(id)).collect();
+                if !callers.is_empty() {
+                    self.suspect(
+                        &demangle(symbol),
+                        &original,
+                        "the patch has only inlined, so that a change to it cannot be seen",
+                        &callers,
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Code with several names may be several source functions that the compiler folded.
+    fn check_aliases(&mut self, change: &Change, function: &Entity) -> Result<()> {
+        let Study { old, new, .. } = self.study;
+        let others = old[change.old].symbols.iter().map(|symbol| names::plain(symbol.name));
+        for other in others.filter(|&name| !new[change.new].is_named(name) && !name.starts_with("_Z")) {
+            if !old.ask(|debug| debug.functions_named(other))?.is_empty() {
+                let why = format!("the compiler folded with `{other}`, which would change too");
+                self.suspect(&new[change.new].name(), function, &why, &old.users(change.old).collect::<Vec<_>>());
+            }
+        }
+        Ok(())
+    }
+
+    fn suspect(&mut self, name: &str, function: &Entity, why: &str, callers: &[Id]) {
+        if self.study.job.rules.trust_callers {
+            return;
+        }
+        let violation = Violation::new(Rule::OldCaller, name, format!("changes `{name}`, which {why}"))
+            .at(function.place.clone())
+            .because(format!("Code that stays may still act on the old one: {}.", self.names(callers)))
+            .advise(self.way_forward(function, callers) + " If you know that none does, use --trust-callers.");
+        self.findings.refuse(violation);
+    }
+
+    fn way_forward(&self, function: &Entity, callers: &[Id]) -> String {
+        if callers.iter().all(|id| self.selection.held.contains(id)) {
+            "Replace those callers too; if one never returns, the fix needs a restart.".into()
+        } else if self.study.kind == Kind::Rebuild {
+            "The new build no longer has those callers, yet the process may call them. Keep them in it.".into()
+        } else {
+            format!(
+                "Make the patch from the whole of {}, or attach the rebuilt {}.",
+                file_name(&function.unit_file),
+                self.study.old.binary.name()
+            )
+        }
+    }
+
+    fn names(&self, ids: &[Id]) -> String {
+        listed(ids.iter().map(|&id| self.study.old[id].name()))
+    }
+
+    /// A fix that nothing calls would be a success that changes nothing.
+    fn check_reachable(&mut self) -> Result<()> {
+        let (old, changes) = (self.study.old, &self.selection.changes);
+        let is_dead =
+            |change: &&Change| !old.is_open(change.old) && old.users(change.old).all(|user| user == change.old);
+        let all_dead = changes.iter().all(|change| is_dead(&change));
+        for change in changes.iter().filter(is_dead) {
+            let name = old[change.old].name();
+            let is_public = old[change.old].symbols[0].reach != Reach::File;
+            let is_alone = all_dead
+                || is_public
+                    && self.study.kind == Kind::Excerpt
+                    && self.is_stranger(change.new)?
+                    && self.study.new.users(change.new).next().is_none();
+            if is_alone && !self.findings.violations.iter().any(|violation| violation.subject == name) {
+                let violation =
+                    Violation::new(Rule::Unreachable, &name, format!("changes `{name}`, which nothing calls"))
+                        .at(old.place(change.old)?)
+                        .because(
+                            "It is unused, or the compiler built it into its callers, so the fix would have no effect.",
+                        )
+                        .advise(format!(
+                            "Make the patch from its callers' files too, or attach the rebuilt {}.",
+                            old.binary.name()
+                        ));
+                self.findings.refuse(violation);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether the function is written in the file that was compiled, rather than in a header.
+fn is_own(function: &Entity) -> bool {
+    function.place.as_ref().is_some_and(|place| file_name(&place.file) == file_name(&function.unit_file))
+}
+
+fn returns_constant(program: &Program, id: Id) -> bool {
+    program.instructions(program[id].span).all(|instruction| {
+        let reads_constant = || {
+            program.reference_in(id, &instruction).is_some_and(|reference| {
+                reference.how == Use::Address || program.constant_at(program.target(reference)).is_some()
+            })
+        };
+        match instruction.mnemonic() {
+            Mnemonic::Ret | Mnemonic::Endbr64 | Mnemonic::Nop | Mnemonic::Push | Mnemonic::Pop => true,
+            _ if instruction.op0_kind() != OpKind::Register => false,
+            Mnemonic::Xor | Mnemonic::Pxor | Mnemonic::Xorps => {
+                instruction.op0_register() == instruction.op1_register()
+            }
+            Mnemonic::Mov if instruction.op1_register() == iced_x86::Register::RSP => true,
+            Mnemonic::Mov | Mnemonic::Lea | Mnemonic::Movsd | Mnemonic::Movss => {
+                instruction.try_immediate(1).is_ok() || reads_constant()
+            }
+            _ => false,
+        }
+    })
+}
+
+/// Whether function `id` writes only to its own stack frame, and calls only such functions.
+fn is_pure(program: &Program, id: Id, seen: &mut FxHashSet<Id>) -> bool {
+    if !seen.insert(id) {
+        return true;
+    }
+    let mut factory = InstructionInfoFactory::new();
+    seen.len() < 256
+        && program.instructions(program[id].span).all(|instruction| {
+            let writes = factory.info(&instruction).used_memory().iter().any(|memory| is_write(memory.access()));
+            match program.reference_in(id, &instruction).filter(|reference| reference.is_branch()) {
+                Some(call) => call.item.is_some_and(|callee| is_pure(program, callee, seen)),
+                None => {
+                    instruction.flow_control() != FlowControl::IndirectCall
+                        && instruction.mnemonic() != Mnemonic::Syscall
+                        && (!writes || instruction.is_stack_instruction() || is_on_stack(&instruction))
+                }
+            }
+        })
+}
+
+/// Whether LLVM dropped or fixed a parameter of a private function, as it may without renaming it.
+pub fn has_private_convention(program: &Program, id: Id) -> Result<bool> {
+    let is_llvm = program.unit(id)?.is_some_and(|unit| unit.optimised && !source::is_gcc(&unit));
+    let function = program.entity(id)?.filter(|function| is_llvm && !function.external && !program.is_open(id));
+    let Some(function) = function else { return Ok(false) };
+    program.ask(|debug| {
+        let node = debug.node(function.die)?;
+        let mut parameters = node.children()?.into_iter().filter(|child| child.tag() == dw::DW_TAG_formal_parameter);
+        Ok(node.number(dw::DW_AT_calling_convention) == Some(dw::DW_CC_nocall.0.into())
+            || parameters.any(|parameter| !parameter.has(dw::DW_AT_location))
+            || types::convention(debug, &function)?.is_none())
+    })
+}
+
+/// The old functions that new function `id` has inlined, or whose use of registers it relies on.
+pub fn assumed(study: &Study, id: Id) -> Result<Vec<FileAddress>> {
+    let Study { old, new, matching, .. } = study;
+    let is_gcc = new.unit(id)?.is_some_and(|unit| unit.optimised && source::is_gcc(&unit));
+    let calls = new.references(id).iter().filter(|reference| reference.is_branch() && reference.route == Route::Direct);
+    let relied_on = calls.filter_map(|call| {
+        let is_short = call.form == crate::elf::Form::Relative8;
+        call.item.filter(|&callee| is_short || is_gcc && !registers::clobbered(new, callee).is_all())
+    });
+    let mut entries: Vec<_> = relied_on.filter_map(|callee| matching.old_of(callee)).collect();
+    for inlined in new.ask(|debug| debug.inlined_in(new[id].span.start))? {
+        let symbol = inlined.linkage_name.as_ref().unwrap_or(&inlined.name);
+        entries.extend(new.named(symbol).filter_map(|(callee, _)| matching.old_of(callee)));
+    }
+    let own = matching.old_of(id);
+    let mut entries: Vec<_> =
+        entries.into_iter().filter(|&entry| Some(entry) != own).map(|entry| old[entry].span.start).collect();
+    entries.sort_unstable();
+    entries.dedup();
+    Ok(entries)
+}

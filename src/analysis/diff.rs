@@ -1,0 +1,396 @@
+//! Which functions and data differ, once each address is replaced by what it names.
+//!
+//! Matched functions and variables compare by identity wherever they are mentioned. Everything else
+//! (constants, clones, tables) compares by content, so a change in it spreads to all that use it.
+
+use super::matching::Matching;
+use super::{edges, lines};
+use crate::address::{FileAddress, Span};
+use crate::bundle::Libraries;
+use crate::elf::Form;
+use crate::plan::Reason;
+use crate::program::{Class, Id, Pointer, Program, Reference, Region, Route, Target, TlsVariable, Use, Word, names};
+use anyhow::Result;
+use rustc_hash::FxHashMap;
+
+/// An old and a new thing to compare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Node {
+    Items(Id, Id),
+    /// Constants that hold pointers, and that at least one side has no name for.
+    Bytes(Span, Span),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cause {
+    /// Its own bytes differ.
+    Own,
+    ExceptionTable,
+    /// Where the old one names the first, the new one names the second.
+    Names(Target, Target),
+    /// It depends on this other node.
+    Through(usize),
+}
+
+pub struct Diff<'p, 'a> {
+    old: &'p Program<'a>,
+    new: &'p Program<'a>,
+    matching: &'p Matching,
+    libraries: &'p Libraries,
+    index: FxHashMap<Node, usize>,
+    nodes: Vec<Node>,
+    causes: Vec<Option<Cause>>,
+    /// A node, and one that depends on it.
+    edges: Vec<(usize, usize)>,
+    /// The node that is being compared.
+    current: usize,
+}
+
+impl<'p, 'a> Diff<'p, 'a> {
+    /// Compares each of `pairs`, and all that they depend on.
+    pub fn new(
+        old: &'p Program<'a>,
+        new: &'p Program<'a>,
+        matching: &'p Matching,
+        libraries: &'p Libraries,
+        pairs: impl Iterator<Item = (Id, Id)>,
+    ) -> Result<Self> {
+        let (index, nodes, causes, edges) = Default::default();
+        let mut diff = Self { old, new, matching, libraries, index, nodes, causes, edges, current: 0 };
+        pairs.for_each(|(old, new)| _ = diff.add(Node::Items(old, new)));
+        // Crafted tables could pair every constant with every other.
+        let limit = (old.binary.data().len() + new.binary.data().len()) / 8;
+        while let Some(&node) = diff.nodes.get(diff.current) {
+            anyhow::ensure!(diff.nodes.len() <= limit, "the two files' constants refer to each other without end");
+            let cause = match node {
+                Node::Items(old, new) if diff.new[new].class == Class::Code => diff.compare_code(old, new)?,
+                Node::Items(old, new) => diff.compare_data(diff.old[old].span, diff.new[new].span)?,
+                Node::Bytes(old, new) => diff.compare_bytes(old, new)?,
+            };
+            diff.causes.push(cause);
+            diff.current += 1;
+        }
+        diff.spread();
+        Ok(diff)
+    }
+
+    fn spread(&mut self) {
+        self.edges.sort_unstable();
+        let mut changed: Vec<_> = (0..self.nodes.len()).filter(|&node| self.causes[node].is_some()).collect();
+        let mut next = 0;
+        while let Some(&node) = changed.get(next) {
+            next += 1;
+            let edges = &self.edges[self.edges.partition_point(|&(from, _)| from < node)..];
+            for &(_, dependent) in edges.iter().take_while(|&&(from, _)| from == node) {
+                if self.causes[dependent].is_none() {
+                    self.causes[dependent] = Some(Cause::Through(node));
+                    changed.push(dependent);
+                }
+            }
+        }
+    }
+
+    /// Why two items that were compared differ.
+    pub fn cause(&self, old: Id, new: Id) -> Option<Cause> {
+        self.causes[*self.index.get(&Node::Items(old, new))?]
+    }
+
+    pub fn node(&self, index: usize) -> Node {
+        self.nodes[index]
+    }
+
+    /// Everything that was compared.
+    pub fn results(&self) -> impl Iterator<Item = (Node, Option<Cause>)> {
+        self.nodes.iter().copied().zip(self.causes.iter().copied())
+    }
+
+    pub fn reason(&self, cause: Cause) -> Reason {
+        let constant = |address| match self.new.item_at(address) {
+            Some(id) => format!("`{}`", self.new[id].name()),
+            None if self.new.c_string(address).is_some_and(is_text) => "a string".into(),
+            None => "a constant".into(),
+        };
+        match cause {
+            Cause::ExceptionTable => Reason::ExceptionTable,
+            Cause::Names(_, Target::Unnamed(address)) => Reason::Constant(constant(address)),
+            Cause::Through(node) => match (self.nodes[node], self.causes[node]) {
+                (Node::Items(_, id), Some(inner)) if names::is_cold(self.new[id].symbol()) => self.reason(inner),
+                (Node::Items(_, id), _) if self.new[id].class == Class::Code => Reason::Callee(self.new[id].name()),
+                (Node::Items(_, id), _) => Reason::Constant(constant(self.new[id].span.start)),
+                (Node::Bytes(..), _) => Reason::Constant("a table".into()),
+            },
+            Cause::Own | Cause::Names(..) => Reason::Code,
+        }
+    }
+
+    fn add(&mut self, node: Node) -> usize {
+        *self.index.entry(node).or_insert_with(|| {
+            self.nodes.push(node);
+            self.nodes.len() - 1
+        })
+    }
+
+    /// Makes the current node differ if `node` does. For now they count as the same.
+    fn depend_on(&mut self, node: Node) -> bool {
+        let node = self.add(node);
+        self.edges.push((node, self.current));
+        true
+    }
+
+    fn compare_code(&mut self, old_id: Id, new_id: Id) -> Result<Option<Cause>> {
+        let (old, new) = (self.old, self.new);
+        let (old_span, new_span) = (old[old_id].span, new[new_id].span);
+        let fields = new.references(new_id).iter().map(|reference| (reference.at, reference.form));
+        let same_bytes = old_span.len() == new_span.len()
+            && (same_outside(old.bytes(old_span), new.bytes(new_span), new_span.start, fields)
+                || lines::only_lines_moved((old, old_id), (new, new_id))?);
+        if !same_bytes {
+            return Ok(Some(Cause::Own));
+        }
+        let mut old_references = old.references(old_id).iter().peekable();
+        for reference in new.references(new_id) {
+            let at = old_span.start.offset(reference.at.since(new_span.start));
+            while old_references.next_if(|other| other.at < at).is_some() {}
+            let Some(other) = old_references.next_if(|other| other.at == at) else { return Ok(Some(Cause::Own)) };
+            let targets = (old.target(other), new.target(reference));
+            if !self.same_target(targets, reference.how)? && !self.same_edge(other, (new_id, reference))? {
+                return Ok(Some(Cause::Names(targets.0, targets.1)));
+            }
+        }
+        Ok((!self.same_exception_tables(old_id, new_id)?).then_some(Cause::ExceptionTable))
+    }
+
+    fn same_edge(&mut self, old: &Reference, (function, new): (Id, &Reference)) -> Result<bool> {
+        if new.how != Use::Address || new.route != Route::Direct {
+            return Ok(false);
+        }
+        let Some(owner) = self.shared_owner(old.address, new.address)? else { return Ok(false) };
+        let used = edges::used_item(self.new, new.address, self.new.evidence(function, new));
+        Ok(used.is_none_or(|used| used == owner.1) && self.same_items(owner, Use::Address))
+    }
+
+    /// Matched neighbours from which both addresses are the same distance, as the ends of an array are.
+    fn shared_owner(&self, old: FileAddress, new: FileAddress) -> Result<Option<(Id, Id)>> {
+        for id in edges::neighbours(self.new, new) {
+            let is_aligned = |&other: &Id| old.since(self.old[other].span.start) == new.since(self.new[id].span.start);
+            if let Some(other) = self.matching.old_of(id).filter(is_aligned)
+                && edges::may_own(self.new, id, new)?
+            {
+                return Ok(Some((other, id)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn same_exception_tables(&mut self, old_id: Id, new_id: Id) -> Result<bool> {
+        // A table that cannot be read is refused later, if its function is needed.
+        let (Ok(olds), Ok(news)) = (self.old.exception_tables(old_id), self.new.exception_tables(new_id)) else {
+            return Ok(self.old.exception_tables(old_id).is_err() && self.new.exception_tables(new_id).is_err());
+        };
+        for (old, new) in olds.iter().zip(&news) {
+            let fields = new.types.iter().map(|pointer| (pointer.at, pointer.form));
+            if old.types.len() != new.types.len()
+                || !same_outside(self.old.bytes(old.span), self.new.bytes(new.span), new.span.start, fields)
+            {
+                return Ok(false);
+            }
+            for (&old, &new) in old.types.iter().zip(&new.types) {
+                if !self.same_word(&old.into(), &new.into())? {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(olds.len() == news.len())
+    }
+
+    fn compare_data(&mut self, old: Span, new: Span) -> Result<Option<Cause>> {
+        if old.len() == new.len() { self.compare_bytes(old, new) } else { Ok(Some(Cause::Own)) }
+    }
+
+    /// Bytes that one side lacks count as zero.
+    fn compare_bytes(&mut self, old_span: Span, new_span: Span) -> Result<Option<Cause>> {
+        let (old, new) = (self.old, self.new);
+        let words = new.words(new_span).iter().filter(|word| !word.guessed);
+        let mut noise: Vec<_> = words.clone().map(|word| (word.at, word.form)).collect();
+        let sure = old.words(old_span).iter().filter(|word| !word.guessed);
+        let has_partner = |word: &Word| new.word_at(new_span.start.offset(word.at.since(old_span.start))).is_some();
+        let locations: Vec<_> = words.clone().filter(|word| is_location(new, word.at)).map(|word| word.at).collect();
+        noise.extend(locations.iter().flat_map(|at| [8, 16].map(|offset| (at.offset(offset), Form::Absolute64))));
+        noise.sort_unstable_by_key(|&(at, _)| at);
+        if !sure.into_iter().all(has_partner)
+            || !same_outside(old.bytes(old_span), new.bytes(new_span), new_span.start, noise.into_iter())
+        {
+            return Ok(Some(Cause::Own));
+        }
+        for word in words {
+            let at = old_span.start.offset(word.at.since(new_span.start));
+            let Some(other) = old.word_at(at).filter(|other| other.form == word.form) else {
+                return Ok(Some(Cause::Own));
+            };
+            let is_noise = locations.binary_search(&word.at).is_ok() && is_location(old, at);
+            if !is_noise && !self.same_word(other, word)? {
+                return Ok(Some(Cause::Names(old.follow(other), new.follow(word))));
+            }
+        }
+        Ok(None)
+    }
+
+    fn same_word(&mut self, old: &Word, new: &Word) -> Result<bool> {
+        if self.same_target((self.old.follow(old), self.new.follow(new)), Use::Address)? {
+            return Ok(true);
+        }
+        let (Pointer::Address(old), Pointer::Address(new)) = (old.pointer, new.pointer) else { return Ok(false) };
+        Ok(self.shared_owner(old, new)?.is_some_and(|owner| self.same_items(owner, Use::Address)))
+    }
+
+    fn same_target(&mut self, targets: (Target, Target), how: Use) -> Result<bool> {
+        let (old, new) = (self.old, self.new);
+        if let (Some(old_start), Some(new_start)) = (old.constant_at(targets.0), new.constant_at(targets.1)) {
+            return Ok(self.same_constant(targets, old_start, new_start, how));
+        }
+        Ok(match targets {
+            (_, Target::Import(symbol, _)) if self.libraries.provides(new.import_name(symbol)) => false,
+            (Target::Item(a, a_offset), Target::Item(b, b_offset)) if a_offset == b_offset => {
+                let is_inside_code = new[b].class == Class::Code && b_offset != 0;
+                if is_inside_code { self.depend_on(Node::Items(a, b)) } else { self.same_items((a, b), how) }
+            }
+            (Target::Resolved(a), Target::Resolved(b)) => self.same_items((a, b), how),
+            (Target::Import(a, a_addend), Target::Import(b, b_addend)) => {
+                (old.import_name(a), a_addend) == (new.import_name(b), b_addend)
+            }
+            // What the module has, an excerpt of it imports.
+            (Target::Item(a, offset), Target::Import(b, addend)) => {
+                offset == addend && old[a].is_named(new.import_name(b))
+            }
+            (Target::Resolved(a), Target::Import(b, 0)) => old[a].is_named(new.import_name(b)),
+            (Target::Unnamed(a), Target::Unnamed(b)) => {
+                let is_code_end = |program: &Program, at: FileAddress| program.is_in(at.offset(-1), Region::Code);
+                old.marker(a) == new.marker(b) || is_code_end(old, a) && is_code_end(new, b)
+            }
+            (Target::ThreadLocal(a_model, a), Target::ThreadLocal(b_model, b)) if a_model == b_model => match (a, b) {
+                (Some(TlsVariable::Item(a, a_offset)), Some(TlsVariable::Item(b, b_offset))) => {
+                    a_offset == b_offset && self.matching.new_of(a) == Some(b)
+                }
+                (Some(TlsVariable::Import(a)), Some(TlsVariable::Import(b))) => {
+                    old.import_name(a) == new.import_name(b)
+                }
+                (a, b) => a.is_none() && b.is_none(),
+            },
+            _ => false,
+        })
+    }
+
+    fn same_items(&mut self, (old, new): (Id, Id), how: Use) -> bool {
+        let (class, counterpart) = (self.new[new].class, self.matching.new_of(old));
+        match class {
+            _ if self.old[old].class != class => false,
+            Class::Constant => self.depend_on(Node::Items(old, new)),
+            _ if counterpart == Some(new) => true,
+            Class::Code => {
+                // Programs compare the addresses of functions, but Rust promises nothing about them.
+                let is_another =
+                    counterpart.is_some() && how == Use::Address && !names::is_rust(self.new[new].symbol());
+                !is_another
+                    && counterpart.is_none_or(|counterpart| self.depend_on(Node::Items(old, counterpart)))
+                    && self.depend_on(Node::Items(old, new))
+            }
+            _ => false,
+        }
+    }
+
+    fn same_constant(&mut self, targets: (Target, Target), old: FileAddress, new: FileAddress, how: Use) -> bool {
+        let in_rust = self.new.is_rust(match self.nodes[self.current] {
+            Node::Items(_, id) => Some(id),
+            Node::Bytes(..) => None,
+        });
+        let named = match targets {
+            (Target::Item(a, a_offset), Target::Item(b, b_offset)) if a_offset == b_offset => Some((a, b)),
+            _ => None,
+        };
+        let spans = match (how, named) {
+            (Use::Access(width), _) => (Span::new(old, width.into()), Span::new(new, width.into())),
+            (_, Some((a, b))) => {
+                // Two constants with names of their own may be told apart by address, whatever they hold.
+                let is_another = self.matching.new_of(a).is_some_and(|counterpart| counterpart != b)
+                    && self.matching.old_of(b).is_some()
+                    && !names::is_positional(self.new[b].symbol());
+                return !is_another && self.depend_on(Node::Items(a, b));
+            }
+            _ => (self.old.constant_extent(old, in_rust), self.new.constant_extent(new, in_rust)),
+        };
+        if self.new.words(spans.1).is_empty() && self.old.words(spans.0).iter().all(|word| word.guessed) {
+            return same_plain_constant((self.old, spans.0), (self.new, spans.1), in_rust);
+        }
+        // Where a table ends is known only if its neighbour is used, which may differ between builds.
+        let is_exact = spans.0.len() == spans.1.len() || is_location(self.new, new);
+        let ends_alike = |program: &Program, span: Span, shorter: u64| {
+            let tail = Span { start: span.start.offset(shorter as i64), ..span };
+            program.words(tail).iter().all(|word| word.guessed) && program.bytes(tail).iter().all(|&byte| byte == 0)
+        };
+        let shorter = spans.0.len().min(spans.1.len());
+        let length = match is_exact || ends_alike(self.old, spans.0, shorter) && ends_alike(self.new, spans.1, shorter)
+        {
+            true => shorter,
+            false => spans.0.len().max(spans.1.len()),
+        };
+        self.depend_on(Node::Bytes(Span::new(old, length), Span::new(new, length)))
+    }
+}
+
+/// Whether two unnamed constants with no pointers are the same, though their extents are only estimates.
+pub fn same_plain_constant(
+    (old, old_span): (&Program, Span),
+    (new, new_span): (&Program, Span),
+    in_rust: bool,
+) -> bool {
+    let (old_bytes, new_bytes) = (old.bytes(old_span), new.bytes(new_span));
+    let longer = old_span.len().max(new_span.len());
+    let is_same_string = || {
+        // Strings that nothing uses may follow, so what is past the terminator counts only if it is no text.
+        let string = new.c_string(new_span.start).filter(|string| is_text(string) && !in_rust);
+        string.is_some_and(|string| {
+            let has_only_text = |bytes: &[u8]| bytes.get(string.len()..).is_none_or(is_text);
+            old_span.len() != new_span.len()
+                && old.c_string(old_span.start) == Some(string)
+                && has_only_text(old_bytes)
+                && has_only_text(new_bytes)
+        })
+    };
+    same_outside(old_bytes, new_bytes, new_span.start, std::iter::empty())
+        || old.bytes(Span::new(old_span.start, longer)) == new.bytes(Span::new(new_span.start, longer))
+        || is_same_string()
+}
+
+pub fn is_text(bytes: &[u8]) -> bool {
+    str::from_utf8(bytes).is_ok_and(|text| text.chars().all(|c| !c.is_control() || "\0\t\n\r\x1b".contains(c)))
+}
+
+/// Whether Rust's `Location` is at `at`: a source file's name, its length, a line and a column.
+fn is_location(program: &Program, at: FileAddress) -> bool {
+    let parts = || {
+        let Pointer::Address(name) = program.word_at(at)?.pointer else { return None };
+        let (&[length, position], _) = program.bytes(Span::new(at.offset(8), 16)).as_chunks::<8>() else { return None };
+        let (length, position) = (u64::from_le_bytes(length), u64::from_le_bytes(position));
+        let is_position = (1..1 << 24).contains(&(position as u32)) && (1..1 << 16).contains(&(position >> 32));
+        Some(is_position && length < 4096 && program.bytes(Span::new(name, length)).ends_with(b".rs"))
+    };
+    parts().unwrap_or(false)
+}
+
+/// Whether the bytes agree, but for `fields`, which are sorted and lie in `new` as loaded at `start`.
+fn same_outside(old: &[u8], new: &[u8], start: FileAddress, fields: impl Iterator<Item = (FileAddress, Form)>) -> bool {
+    let same = |range: std::ops::Range<usize>| {
+        let [a, b] = [old, new].map(|bytes| bytes.get(range.start..range.end.min(bytes.len())).unwrap_or_default());
+        let shared = a.len().min(b.len());
+        a[..shared] == b[..shared] && a[shared..].iter().chain(&b[shared..]).all(|&byte| byte == 0)
+    };
+    let mut from = 0;
+    for (at, form) in fields {
+        let field = at.since(start) as usize;
+        if !same(from..field) {
+            return false;
+        }
+        from = from.max(field + form.width() as usize);
+    }
+    same(from..usize::MAX)
+}
