@@ -361,6 +361,6 @@ fn a_word_holds_its_pin_and_only_a_matching_tag_releases_it() {
         let stale = Word(Word::from(pin).0 | u64::from(random.u8(..)) << (8 * Word::RELEASE));
         let watched = Word(stale.0 | u64::from(stale.fresh_tag()));
         assert_eq!((stale.pin(), watched.pin()), (pin, pin));
-        assert_eq!(Word(Word::from(pin).0 | 0x0101 * u64::from(stale.fresh_tag())).pin(), Pin::Clear);
+        assert_eq!(Word(Word::from(pin).0 | (0x0101 * u64::from(stale.fresh_tag()))).pin(), Pin::Clear);
     }
 }

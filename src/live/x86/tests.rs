@@ -68,7 +68,8 @@ fn a_prologue_is_undone_and_run_again() {
 
 #[test]
 fn no_site_comes_after_what_cannot_be_undone() {
-    let firsts: [fn(&mut CodeAssembler) -> Result<(), IcedError>; 5] = [
+    type Emit = fn(&mut CodeAssembler) -> Result<(), IcedError>;
+    let firsts: [Emit; 5] = [
         |code| code.mov(rax, ptr(rdi)),
         |code| code.xor(esi, esi),
         |code| code.mov(ptr(rsp + 8), edi),
