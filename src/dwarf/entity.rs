@@ -75,7 +75,7 @@ impl DebugInfo {
 }
 
 impl<'a> Node<'a> {
-    fn die(self) -> Result<Die> {
+    pub(super) fn die(self) -> Result<Die> {
         let mut part = None;
         if self.unit.slot.sections.split {
             let slots = split::file_of(self.unit)?.map_or(&[][..], |file| &file.slots);

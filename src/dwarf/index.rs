@@ -24,6 +24,8 @@ pub(super) struct Index {
     /// Structs, classes, unions and enums, and the typedefs that may name them.
     pub types: Vec<u32>,
     pub inlined: Vec<u32>,
+    /// The inlined calls again, by the function that they are copies of.
+    pub copies: Lazy<FxHashMap<super::Die, Vec<u32>>>,
     /// Entries that bring in one of dwz's partial units.
     pub imports: Vec<u32>,
     pub has_types: bool,
@@ -94,6 +96,9 @@ fn hash(name: &str) -> u64 {
 
 /// The name and the linkage name. Nameless enums share one name, by which they can be listed.
 pub(super) fn names_of(node: Node<'_>) -> Result<[Option<&str>; 2]> {
+    if node.has(dw::DW_AT_name) && !node.has(dw::DW_AT_specification) && !node.has(dw::DW_AT_abstract_origin) {
+        return Ok([node.name(), node.linkage_name()]);
+    }
     let mut lineage = node.lineage()?;
     // A type that lives in a type unit leaves a stub, which gcc does not name.
     lineage.extend(node.follow(dw::DW_AT_signature)?);

@@ -2,11 +2,11 @@
 
 use super::index::{Category, names_of};
 use super::unit::UnitRef;
-use super::{DebugInfo, Entity, Inlining, Node, Storage, UnitId};
+use super::{DebugInfo, Die, Entity, Inlining, Node, Storage, UnitId};
 use crate::address::FileAddress;
 use anyhow::Result;
 use gimli::constants as dw;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 impl DebugInfo {
     /// The out-of-line function whose code, hot or cold, covers `address`.
@@ -24,13 +24,18 @@ impl DebugInfo {
     pub fn variable_at(&self, storage: Storage, near: Option<FileAddress>) -> Result<Option<Entity>> {
         self.naming_file(|| {
             let hint = near.map(|address| self.unit_at(address)).transpose()?.flatten();
-            for id in hint.into_iter().chain(self.code_units()) {
-                let unit = self.open(id)?;
-                if let Some(&offset) = unit.index()?.storage.get(&storage) {
-                    return unit.node(offset as usize)?.entity().map(Some);
+            let find = |units: Vec<UnitRef>| {
+                for unit in units {
+                    if let Some(&offset) = unit.index()?.storage.get(&storage) {
+                        return unit.node(offset as usize)?.entity().map(Some);
+                    }
                 }
+                Ok(None)
+            };
+            match find(hint.map(|id| self.open(id)).into_iter().collect::<Result<_>>()?)? {
+                None => find(self.sift(self.code_units(), &self.sieve_for_storage(storage), |unit| _ = unit.index())?),
+                found => Ok(found),
             }
-            Ok(None)
         })
     }
 
@@ -152,13 +157,13 @@ impl DebugInfo {
             let wanted = self.node(function.origin)?;
             let mut inlining = Inlining::default();
             let mut origins = FxHashSet::from_iter([wanted]);
-            let mut units = vec![function.unit];
+            let mut units = FxHashSet::from_iter([function.unit]);
             // Each unit that sees an inline function's definition describes it again.
             for node in self.named(Category::Function, function.linkage_name.as_ref().unwrap_or(&function.name))? {
                 let origin = node.origin()?;
                 if origin == wanted || same_source(node, function)? {
                     origins.insert(origin);
-                    units.push(node.unit());
+                    units.insert(node.unit());
                 }
             }
             for origin in &origins {
@@ -169,30 +174,13 @@ impl DebugInfo {
             for id in self.code_units() {
                 let unit = self.open(id)?;
                 if units.contains(&id) || unit.refers_to_others() {
-                    self.add_callers(unit, &origins, &mut inlining.callers)?;
+                    inlining.callers.extend(unit.callers_with_copies_of(&origins)?);
                 }
             }
             inlining.callers.sort_unstable();
             inlining.callers.dedup();
             Ok(inlining)
         })
-    }
-
-    fn add_callers(&self, unit: UnitRef, origins: &FxHashSet<Node>, callers: &mut Vec<FileAddress>) -> Result<()> {
-        for &offset in &unit.index()?.inlined {
-            let mut node = unit.node(offset as usize)?;
-            if !origins.contains(&node.origin()?) {
-                continue;
-            }
-            while let Some(parent) = node.parent()? {
-                node = parent;
-                if node.tag() == dw::DW_TAG_subprogram {
-                    callers.extend(node.spans()?.first().map(|span| span.start));
-                    break;
-                }
-            }
-        }
-        Ok(())
     }
 
     /// The functions that are built into the one at `address`, at any depth, each once.
@@ -222,8 +210,9 @@ impl DebugInfo {
 
     fn named(&self, category: Category, name: &str) -> Result<Vec<Node<'_>>> {
         let mut found = Vec::new();
-        for id in self.units().filter(|&id| category == Category::Type || self.slot(id).signature().is_none()) {
-            found.extend(self.open(id)?.named(category, name)?);
+        let units = self.units().filter(|&id| category == Category::Type || self.slot(id).signature().is_none());
+        for unit in self.sift(units, &self.sieve_for_name(name), |unit| _ = unit.named(category, name))? {
+            found.extend(unit.named(category, name)?);
         }
         Ok(found)
     }
@@ -259,15 +248,27 @@ fn same_source(node: Node, function: &Entity) -> Result<bool> {
 }
 
 impl UnitRef<'_> {
-    fn refers_to_others(self) -> bool {
-        let abbreviations = (1..).map_while(|code| self.unit.abbreviations.get(code));
-        abbreviations.flat_map(|abbreviation| abbreviation.attributes()).any(|spec| {
-            matches!(spec.name(), dw::DW_AT_abstract_origin | dw::DW_AT_specification)
-                && matches!(
-                    spec.form(),
-                    dw::DW_FORM_ref_addr | dw::DW_FORM_GNU_ref_alt | dw::DW_FORM_ref_sup4 | dw::DW_FORM_ref_sup8
-                )
-        })
+    /// The entries of the functions into which any of `origins` is inlined.
+    fn callers_with_copies_of(self, origins: &FxHashSet<Node>) -> Result<Vec<FileAddress>> {
+        let index = self.index()?;
+        let copies = index.copies.get(|| {
+            let mut copies: FxHashMap<Die, Vec<u32>> = FxHashMap::default();
+            for &offset in &index.inlined {
+                copies.entry(self.node(offset as usize)?.origin()?.die()?).or_default().push(offset);
+            }
+            Ok(copies)
+        })?;
+        let mut callers = Vec::new();
+        for origin in origins {
+            for &offset in copies.get(&origin.die()?).into_iter().flatten() {
+                let mut node = Some(self.node(offset as usize)?);
+                while let Some(inner) = node.filter(|node| node.tag() != dw::DW_TAG_subprogram) {
+                    node = inner.parent()?;
+                }
+                callers.extend(node.map(Node::spans).transpose()?.and_then(|spans| Some(spans.first()?.start)));
+            }
+        }
+        Ok(callers)
     }
 }
 

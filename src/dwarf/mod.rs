@@ -12,6 +12,7 @@ mod locations;
 mod lookup;
 mod node;
 mod sections;
+mod sieve;
 mod split;
 mod unit;
 
@@ -29,6 +30,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use sections::Sections;
 use std::ops::Range;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
 use unit::{Slot, UnitRef};
 
 type Reader<'a> = gimli::EndianSlice<'a, gimli::LittleEndian>;
@@ -53,6 +55,8 @@ pub struct DebugInfo {
     package: split::Package,
     /// Linkers leave the entries of discarded code in place, with addresses outside this span.
     code: Span,
+    /// How often all units have been searched.
+    searches: AtomicUsize,
     listed_ranges: Lazy<SpanMap<UnitId>>,
     unlisted_ranges: Lazy<SpanMap<UnitId>>,
 }
@@ -95,6 +99,7 @@ impl DebugInfo {
             main,
             supplement,
             common_strings,
+            searches: AtomicUsize::new(0),
             listed_ranges: Lazy::default(),
             unlisted_ranges: Lazy::default(),
         })
@@ -205,6 +210,10 @@ impl<T> Default for Lazy<T> {
 }
 
 impl<T> Lazy<T> {
+    fn is_known(&self) -> bool {
+        self.0.get().is_some()
+    }
+
     fn get(&self, make: impl FnOnce() -> Result<T>) -> Result<&T> {
         let made = self.0.get_or_init(|| make().map_err(|error| format!("{error:#}")));
         made.as_ref().map_err(|message| anyhow!("{message}"))

@@ -12,6 +12,8 @@ use std::hash::{Hash, Hasher};
 /// Compilers give an entry about 20 at most. Some take no bytes, so the file's size is no bound.
 pub(super) const MAX_ATTRIBUTES: usize = 64;
 
+const CYCLE: &str = "entries refer to each other in a cycle";
+
 /// An entry whose attributes are known to lie within its unit. Equal only to itself.
 #[derive(Clone, Copy)]
 pub struct Node<'a> {
@@ -194,7 +196,7 @@ impl<'a> Node<'a> {
         while let Some(link) = [dw::DW_AT_abstract_origin, dw::DW_AT_specification].into_iter().find(|&at| last.has(at))
         {
             last = last.follow(link)?.context("a reference is cut short")?;
-            ensure!(nodes.len() < MAX_DEPTH, "entries refer to each other in a cycle");
+            ensure!(nodes.len() < MAX_DEPTH, CYCLE);
             nodes.push(last);
         }
         Ok(nodes)
@@ -202,7 +204,12 @@ impl<'a> Node<'a> {
 
     /// The entry that describes the source, of which this one may be a compiled instance.
     pub fn origin(self) -> Result<Self> {
-        Ok(self.lineage()?.into_iter().find(|node| !node.has(dw::DW_AT_abstract_origin)).unwrap_or(self))
+        let mut node = self;
+        for _ in 0..MAX_DEPTH {
+            let Some(origin) = node.follow(dw::DW_AT_abstract_origin)? else { return Ok(node) };
+            node = origin;
+        }
+        bail!(CYCLE)
     }
 
     pub fn children(self) -> Result<Vec<Self>> {

@@ -26,18 +26,23 @@ pub(super) struct Local<'a> {
 impl<'a> Body<'a> {
     /// Origins are read, not their instances, which may leave out what was optimised away.
     pub fn of(function: Node<'a>) -> Result<Self> {
+        Self::without(function, &mut FxHashSet::default())
+    }
+
+    /// Leaves out the origins in `seen`, and adds the others to it.
+    pub fn without(function: Node<'a>, seen: &mut FxHashSet<Node<'a>>) -> Result<Self> {
         let mut body = Self::default();
-        let mut seen = FxHashSet::default();
+        let is_llvm = function.info().unit(function.unit())?.producer.contains("clang");
         for instance in [function].into_iter().chain(function.inlined_copies()?) {
             let origin = instance.origin()?;
-            if seen.insert(origin) {
+            if seen.insert(origin) || instance == function {
                 body.functions.push(origin);
                 body.locals.push(Local { function: origin, name: "", ty: Type::of(origin)? });
                 body.locals.extend(environment(origin)?.map(|ty| Local { function: origin, name: "", ty }));
                 body.add_block(origin, origin)?;
             }
             // LLVM describes some variables only in the instance.
-            if instance != origin {
+            if is_llvm && instance != origin {
                 body.add_block(origin, instance)?;
             }
         }

@@ -3,7 +3,7 @@
 //! The unit then describes the type, but nothing ties it to the function. So when such a type has
 //! changed, the function's instructions decide whether it may be the one that uses it.
 
-use super::counterpart::{self, Home, is_definition};
+use super::counterpart::{self, Home, is_definition, is_from_library};
 use super::graph::{Link, PairId, Via};
 use super::locals::pointee;
 use super::model::{Kind, Type};
@@ -157,7 +157,3 @@ fn places(record: Record) -> Result<FxHashSet<u64>> {
     Ok(layout.fields.iter().map(|field| field.offset()).chain(slots).collect())
 }
 
-/// The C++ library's types change only with their arguments, which are compared themselves.
-fn is_from_library(node: Node) -> Result<bool> {
-    Ok(node.scope()?.first().is_some_and(|outermost| *outermost == "std" || outermost.starts_with("__")))
-}

@@ -63,6 +63,10 @@ pub(super) fn of_declaration<'a>(
     old: Record<'a>,
     new: Record<'a>,
 ) -> Result<Option<(Type<'a>, Type<'a>)>> {
+    // A template's definition is needed for its arguments.
+    if is_from_library(new.0)? && !new.0.name().is_some_and(|name| name.contains('<') && !name.starts_with("basic_")) {
+        return Ok(None);
+    }
     let Some(new) = sole_definition(graph, new)? else { return Ok(None) };
     let mut related = Vec::new();
     for &candidate in definitions(graph, old)?.iter() {
@@ -216,4 +220,10 @@ fn part_names(ty: Type<'_>) -> Result<Vec<&str>> {
 pub(super) fn look_related(old: Type, new: Type) -> Result<bool> {
     let (old, new) = (FxHashSet::from_iter(part_names(old)?), part_names(new)?);
     Ok(2 * new.iter().filter(|name| old.contains(*name)).count() >= old.len().min(new.len()))
+}
+
+/// The types of the C and C++ libraries change only with their arguments, which are compared themselves.
+pub(super) fn is_from_library(node: Node) -> Result<bool> {
+    let outermost = node.scope()?.first().copied().or(node.name()).unwrap_or_default();
+    Ok(outermost == "std" || outermost.starts_with("__") || outermost.starts_with("_IO_"))
 }

@@ -15,7 +15,7 @@ impl<'a> Reach<'a> {
     /// A local may change its type freely, so it is its type that is paired, and by name.
     pub fn add_locals(&mut self, root: &mut Root<'a>, home: Home<'a>) -> Result<()> {
         let mut old_locals = None;
-        for local in Body::of(root.new)?.locals {
+        for local in Body::without(root.new, &mut self.bodies)?.locals {
             let via = Via::new(local.name, local.ty);
             if self.seek(via, home, &mut root.links)? {
                 continue;

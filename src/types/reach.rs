@@ -45,6 +45,8 @@ pub(super) struct Reach<'a> {
     pub undescribed: Vec<(Node<'a>, Type<'a>)>,
     /// New types whose counterpart has been sought.
     pub sought: FxHashSet<(Node<'a>, Home<'a>)>,
+    /// New functions whose locals have been paired.
+    pub bodies: FxHashSet<Node<'a>>,
     typed_units: FxHashMap<(bool, UnitId), bool>,
 }
 
@@ -71,6 +73,7 @@ impl<'a> Reach<'a> {
             order: Vec::new(),
             undescribed: Vec::new(),
             sought: FxHashSet::default(),
+            bodies: FxHashSet::default(),
             typed_units: FxHashMap::default(),
         };
         let replaced = reach.typed_pairs(&touched.functions)?;
