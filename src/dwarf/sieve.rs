@@ -27,7 +27,9 @@ pub(super) struct Sieve {
 
 impl DebugInfo {
     fn is_worth_sifting(&self) -> bool {
-        self.searches.fetch_add(1, Relaxed) < MAX_SEARCHES && self.supplement.is_empty() && self.common_strings.is_empty()
+        self.searches.fetch_add(1, Relaxed) < MAX_SEARCHES
+            && self.supplement.is_empty()
+            && self.common_strings.is_empty()
     }
 
     pub(super) fn sieve_for_name(&self, name: &str) -> Sieve {
@@ -86,7 +88,8 @@ impl Sieve {
         if self.needles.is_empty() || is_opaque || unit.unit.index.is_known() {
             return true;
         }
-        let haystacks = [&unit.slot.bytes, share(&sections.str_offsets, bases.str_offsets), share(&sections.addr, bases.addr)];
+        let haystacks =
+            [&unit.slot.bytes, share(&sections.str_offsets, bases.str_offsets), share(&sections.addr, bases.addr)];
         haystacks.iter().any(|haystack| self.needles.iter().any(|needle| needle.find(haystack).is_some()))
             || self.may_inherit && unit.refers_to_others()
     }

@@ -156,4 +156,3 @@ fn places(record: Record) -> Result<FxHashSet<u64>> {
     let slots = slots(&layout).into_iter().map(|(slot, _)| slot.wrapping_mul(8));
     Ok(layout.fields.iter().map(|field| field.offset()).chain(slots).collect())
 }
-
