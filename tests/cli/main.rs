@@ -23,7 +23,7 @@ const DIGITS: &str = r#"
 #include <sys/prctl.h>
 #include <unistd.h>
 
-struct digits { long tens;
+static struct digits { long tens;
 #if FIX == 3
     long inserted;
 #endif

@@ -20,7 +20,7 @@ fn the_demo_fixes_refuses_and_rolls_back() {
 #[ignore = "needs dpkg-dev"]
 fn the_package_holds_a_hotfix_that_works() {
     let fixture = digits();
-    Outcome::of(script("package").arg(fixture.folder())).ok();
+    Outcome::of(script("package").arg(fixture.folder()).env("DPKG_DEB_COMPRESSOR_TYPE", "none")).ok();
     assert!(sh(fixture.folder(), "dpkg-deb --field hotfix_*.deb Depends").contains("libc6"));
     let files = sh(fixture.folder(), "dpkg-deb --vextract hotfix_*.deb root");
     for file in ["man1/hotfix-attach.1.gz", "completions/hotfix", "system/hotfix.service", "include/hotfix.h"] {
