@@ -2,7 +2,7 @@
 
 use crate::live::{self, PatchStatus};
 use anyhow::Result;
-use hotfix_injector::{Listed, Pid};
+use hotfix_injector::{Listed, Pid, Process};
 use regex::bytes::Regex;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::os::unix::ffi::OsStrExt;
@@ -60,10 +60,12 @@ pub fn survey(pids: &[Pid]) -> Vec<Surveyed> {
     })
 }
 
-/// Every process that the caller may enter and that has a patch, with its patches.
+/// Every process that the caller may enter and that has a patch or a probe, with its patches.
 pub fn patched() -> Result<Vec<(Listed, Vec<PatchStatus>)>> {
     let surveyed = survey(&hotfix_injector::pids()?).into_iter();
-    Ok(surveyed.filter_map(|it| Some((it.process, it.patches.ok().filter(|patches| !patches.is_empty())?))).collect())
+    let is_probed = |pid| Process::open(pid).is_ok_and(|it| crate::probe::probes(&it).is_ok_and(|all| !all.is_empty()));
+    let entered = surveyed.filter_map(|it| Some((it.process, it.patches.ok()?)));
+    Ok(entered.filter(|(process, patches)| !patches.is_empty() || is_probed(process.pid)).collect())
 }
 
 /// Yields some processes and then their descendants, each once, and each after its parent.

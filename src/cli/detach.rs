@@ -1,5 +1,5 @@
 use super::options::Waiting;
-use super::output::{GOOD, Output};
+use super::output::{GOOD, Output, count};
 use super::target::Target;
 use super::{progress, time};
 use anyhow::Result;
@@ -14,7 +14,7 @@ use std::time::Instant;
 
 pub const NONE_PATCHED: &str = "no process that you may trace has a patch";
 
-/// Roll back one patch, or all of them
+/// Roll back one patch, or all patches and probes
 ///
 /// The patch's file is not needed. With no target, it takes the one patched process; if there are several, it lists
 /// them and stops, unless --all is given.
@@ -65,10 +65,11 @@ fn detach(process: &Process, name: Option<&OsStr>, waiting: &Waiting, output: Ou
         live::detach(process, name, waiting.timeout, waiting.allow_active)
     })?;
     let elapsed = began.elapsed();
-    let (result, text) = match detached.patches.is_empty() {
+    let (result, text) = match detached.patches.is_empty() && detached.probes == 0 {
         true => ("already-detached", nothing_to_do(process, name)?),
         false => {
-            let patches = Plain(detached.patches.join(", "));
+            let probes = (detached.probes > 0).then(|| count(detached.probes, "probe"));
+            let patches = Plain(Vec::from_iter(detached.patches.iter().cloned().chain(probes)).join(", "));
             let times = time::of_change(elapsed, detached.longest_pause);
             let functions = super::verdict::names("restores", &detached.functions);
             ("detached", format!("{GOOD}detached{GOOD:#} {patches} from process {pid} {times}{functions}"))

@@ -37,8 +37,10 @@ fn show(process: &Process, output: Output) -> Result<()> {
     let command = Listed::read(pid).map(|process| process.command.to_string_lossy().into_owned()).unwrap_or_default();
     let summary = if patches.is_empty() { "no patches".into() } else { count(patches.len(), "patch") };
     let details: String = patches.iter().map(|patch| Details(patch).to_string()).collect();
+    let probes = hotfix::probe::probes(process)?;
+    let details = probes.iter().fold(details, |details, probe| format!("{details}\n  probe on {probe}"));
     output.result(
-        json!({"pid": pid, "command": command, "patches": patches}),
+        json!({"pid": pid, "command": command, "patches": patches, "probes": probes}),
         format_args!("process {pid} ({}) has {summary}{details}", Plain(&command)),
     )
 }

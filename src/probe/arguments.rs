@@ -225,7 +225,8 @@ fn rust_result(shape: &Shape, symbol: &str, arguments: &[Operand]) -> Option<Whe
             _ => false,
         };
     // A function with a name of C's may have C's convention too, and DWARF does not say.
-    if !names::is_rust(symbol) && !(in_registers && leaves.len() == 1) {
+    let is_scalar = in_registers && leaves.len() == 1;
+    if !is_scalar && !names::is_rust(symbol) {
         return None;
     }
     if in_registers {

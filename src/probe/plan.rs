@@ -111,7 +111,7 @@ impl<'s> Plan<'s> {
 
     /// For each probe, what redirecting its function needs, or why it must not be.
     pub(super) fn originals(&self) -> Result<Vec<Result<Original, Violation>>> {
-        let mut originals = Vec::new();
+        let mut originals = std::collections::BTreeMap::new();
         for source in self.homes() {
             let symbols = source.symbols();
             let program = Program::read(&source.binary, &symbols, None)?;
@@ -120,11 +120,10 @@ impl<'s> Plan<'s> {
             {
                 let id = program.item_at(planned.function.span.start).context("a function lies outside the code")?;
                 let original = program.original(id)?;
-                originals.push((index, planned.hazard(&original)?.map_or(Ok(original), Err)));
+                originals.insert(index, planned.hazard(&original)?.map_or(Ok(original), Err));
             }
         }
-        originals.sort_by_key(|&(index, _)| index);
-        Ok(originals.into_iter().map(|(_, original)| original).collect())
+        Ok(originals.into_values().collect())
     }
 }
 

@@ -97,6 +97,11 @@ impl Sources {
         for pattern in patterns {
             let wildcard = wildcard(pattern)?;
             let found = self.search(|source| {
+                let is_resolver = |symbol: &Symbol| symbol.kind == SymbolKind::Resolver && symbol.name == pattern;
+                ensure!(
+                    !source.symbols().all().iter().any(is_resolver),
+                    "`{pattern}` stands for one of several versions, by the processor; try the pattern '*{pattern}_*'"
+                );
                 let exact = source.functions(|name, symbol| symbol == pattern || names::is_called(name, pattern));
                 let fits = |name: &str, _: &str| wildcard.is_match(names::without_parameters(name));
                 Ok(if exact.is_empty() { source.functions(fits) } else { exact })
@@ -112,11 +117,6 @@ impl Sources {
     }
 
     fn why_missing(&self, pattern: &str) -> Result<anyhow::Error> {
-        let is_resolver = |symbol: &Symbol| symbol.kind == SymbolKind::Resolver && symbol.name == pattern;
-        let has_resolver = |source: &Source| source.symbols().all().iter().any(is_resolver);
-        if !self.search(|source| Ok(Vec::from_iter(has_resolver(source).then_some(()))))?.is_empty() {
-            bail!("`{pattern}` stands for one of several versions, by the processor; try the pattern '__{pattern}_*'");
-        }
         let first = self.source(self.searched().next().unwrap_or(0))?;
         let bare = pattern.rsplit("::").next().unwrap_or(pattern);
         let described = first.info()?.map(|info| info.functions_named(bare)).transpose()?.unwrap_or_default();

@@ -71,6 +71,12 @@ impl Running {
         self.stdout.next("hotfix").unwrap_or_else(|| panic!("hotfix ended: {}", self.stderr.rest("hotfix")))
     }
 
+    /// The next line of standard error.
+    #[track_caller]
+    pub fn read_note(&self) -> String {
+        self.stderr.next("hotfix").unwrap_or_else(|| panic!("hotfix ended: {}", self.stdout.rest("hotfix")))
+    }
+
     /// Waits until hotfix, and every helper that shares its output, has ended.
     pub fn finish(mut self) -> Outcome {
         let (stdout, stderr) = (self.stdout.rest("hotfix"), self.stderr.rest("hotfix"));

@@ -192,7 +192,7 @@ impl<'a> Call<'a> {
     /// `length` bytes at `to` may be written.
     unsafe fn read_some(self, address: u64, to: *mut u8, length: usize) -> u64 {
         self.now();
-        if self.session.settings.may_read == 0 {
+        if self.session.settings.may_read == 0 || !self.is_armed() {
             return 0;
         }
         // SAFETY: the caller vouches for `to`.
@@ -226,7 +226,15 @@ impl<'a> Call<'a> {
 
     #[inline(always)]
     fn push(self, record: &[AtomicU64]) {
-        ring::push(&self.session.settings, &self.lane().head, self.buffer(), record);
+        // If the session has just fallen silent, the record's pointers were not followed.
+        if self.is_armed() {
+            ring::push(&self.session.settings, &self.lane().head, self.buffer(), record);
+        }
+    }
+
+    #[inline(always)]
+    fn is_armed(self) -> bool {
+        self.armed.load(Relaxed) != 0
     }
 
     #[inline(always)]
