@@ -109,7 +109,7 @@ impl Walker {
     /// needed that no inner frame has saved.
     pub fn walk_sleeper(&self, snapshot: &Snapshot) -> Stack {
         let registers = unwind::from_pc_and_sp(snapshot.pc, snapshot.sp);
-        self.walk_with(registers, |address| word_at(snapshot.sp, &snapshot.stack, address))
+        self.walk_copy(registers, snapshot.sp, &snapshot.stack)
     }
 
     /// Where the frame that `return_address` leads to has its own, if its stack pointer is `sp` on return.
@@ -122,7 +122,11 @@ impl Walker {
     /// Walks a copy of a stack that began at `start`, given the registers by their DWARF numbers,
     /// with the pc last.
     pub fn walk_copy(&self, registers: [Option<u64>; 17], start: Address, stack: &[u8]) -> Stack {
-        self.walk_with(registers, |address| word_at(start, stack, address))
+        // A probe keeps the return address that it has replaced in memory of ours, where it never changes.
+        let is_ours = |address| Mapping::holding(&self.mappings, address).is_some_and(|it| it.label().is_some());
+        self.walk_with(registers, |address| {
+            word_at(start, stack, address).or_else(|| is_ours(address).then(|| self.process.read_u64(address).ok())?)
+        })
     }
 
     fn walk_with(&self, registers: Registers, read: impl FnMut(Address) -> Option<u64>) -> Stack {

@@ -6,7 +6,7 @@ use super::time;
 use anyhow::Result;
 use hotfix::probe::{Condition, Lookup, Losses, Moment, Plan, Session, Sources};
 use hotfix::text::Plain;
-use hotfix_injector::Process;
+use hotfix_injector::{Error, Process};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -53,8 +53,10 @@ impl Names {
         Sources::open(process, Lookup { module: self.module.clone(), debug_file: self.debug_file.clone() })
     }
 
-    pub fn in_one(&self) -> Result<Sources> {
-        self.in_process(&self.target.one()?)
+    pub fn in_all(&self, output: Output) -> Result<Vec<Sources>> {
+        let mut all = Vec::new();
+        self.target.each(output, |process| self.in_process(process).map(|sources| all.push(sources)))?;
+        Ok(all)
     }
 }
 
@@ -66,6 +68,8 @@ pub struct Batch {
     pub wanted: u64,
     /// Whether the recording has stopped, so that this is the last.
     pub is_last: bool,
+    /// The process's place among those that are being probed, and their number.
+    pub place: (usize, usize),
 }
 
 impl Batch {
@@ -90,72 +94,99 @@ impl Batch {
     }
 }
 
-/// Puts the probes in, calls `collect` many times a second, and takes them out whatever ends that.
-pub fn run(
-    plan: Plan,
-    rate: u32,
+/// One process that is being probed, and what the command keeps for it.
+struct Probed<T> {
+    session: Session,
+    state: T,
+    reported: Losses,
+}
+
+/// Puts the probes that `plan` makes into each process, calls `collect` for each many times a second, and takes
+/// them out whatever ends that.
+pub fn run<'s, T>(
+    (all, rate): (&'s [Sources], u32),
     calls: &Calls,
     output: Output,
-    collect: impl FnMut(&mut Session, &mut Batch) -> Result<()>,
+    plan: impl Fn(&'s Sources) -> Result<(T, Plan<'s>)>,
+    collect: impl FnMut(&mut T, &mut Session, &mut Batch) -> Result<()>,
 ) -> Result<()> {
+    let plans = all.iter().map(plan).collect::<Result<Vec<_>>>()?;
     let interrupts = Interrupts::hold()?;
-    let mut session = Session::start(plan, rate)?;
-    announce(&session, output);
+    let mut probed = start(plans, rate, output)?;
     // Output has a thread of its own, so that a pager holds up neither the lease nor Ctrl-C.
     let (sender, receiver) = mpsc::sync_channel::<String>(1);
     let printer = std::thread::spawn(move || receiver.into_iter().try_for_each(|text| write_stdout(text.as_bytes())));
-    let mut batch = Batch { output, text: String::new(), wanted: calls.count.unwrap_or(u64::MAX), is_last: false };
+    let wanted = calls.count.unwrap_or(u64::MAX);
+    let mut batch = Batch { output, text: String::new(), wanted, is_last: false, place: (0, 0) };
     let deadline = calls.time.map(|time| Instant::now() + time);
     let should_end =
         || deadline.is_some_and(|it| Instant::now() >= it) || printer.is_finished() || interrupts.wait(POLL);
-    let followed = follow(&mut session, &mut batch, &sender, should_end, collect);
+    let followed = follow(&mut probed, &mut batch, &sender, should_end, collect);
     // The tracing helper would take a pending one as a reason to give up.
     interrupts.clear();
-    let removed = session.remove();
+    let removed = Vec::from_iter(probed.iter_mut().map(|it| it.session.remove()));
     drop(interrupts);
     _ = sender.send(batch.text);
     drop(sender);
     let printed = printer.join().unwrap_or(Err(ClosedPipe.into()));
-    match followed {
-        Ok(losses) => report(session.process(), losses, Losses::default(), output),
-        Err(_) if !session.process().is_alive() => {
-            let pid = session.process().pid();
-            output.diagnostic(json!({"pid": pid, "result": "exited"}), hotfix_injector::Error::Exited(pid));
-        }
-        Err(error) => return Err(error),
-    }
-    removed.and(printed)
+    [followed].into_iter().chain(removed).chain([printed]).collect()
 }
 
-fn follow(
-    session: &mut Session,
+/// All or none, but for processes that exit meanwhile.
+fn start<T>(plans: Vec<(T, Plan)>, rate: u32, output: Output) -> Result<Vec<Probed<T>>> {
+    let mut probed = Vec::<Probed<T>>::new();
+    for (state, plan) in plans {
+        let process = plan.process().clone();
+        let session = unless_exited(&process, Session::start(plan, rate), output)?;
+        probed.extend(session.map(|session| Probed { session, state, reported: Losses::default() }));
+        // What fails here fails again in the main loop.
+        probed.iter_mut().for_each(|it| _ = it.session.renew());
+    }
+    probed.iter().for_each(|it| announce(&it.session, output));
+    Ok(probed)
+}
+
+fn follow<T>(
+    probed: &mut Vec<Probed<T>>,
     batch: &mut Batch,
     printer: &mpsc::SyncSender<String>,
     should_end: impl Fn() -> bool,
-    mut collect: impl FnMut(&mut Session, &mut Batch) -> Result<()>,
-) -> Result<Losses> {
-    let (mut reported, mut losses) = (Instant::now(), Losses::default());
-    while batch.wanted > 0 && !should_end() {
-        session.renew()?;
+    mut collect: impl FnMut(&mut T, &mut Session, &mut Batch) -> Result<()>,
+) -> Result<()> {
+    let mut reported = Instant::now();
+    while !batch.is_last && !probed.is_empty() {
+        batch.is_last = batch.wanted == 0 || should_end();
         // While the printer is behind, records stay in the target, where the newest overwrite the oldest.
-        if batch.text.is_empty() {
-            collect(session, batch)?;
+        let has_room = batch.text.is_empty() || batch.is_last;
+        let should_report = batch.is_last || reported.elapsed() > LOSS_REPORTS;
+        let count = probed.len();
+        for (index, mut it) in std::mem::take(probed).into_iter().enumerate() {
+            batch.place = (index, count);
+            let kept = if batch.is_last { it.session.stop() } else { it.session.renew() };
+            let read =
+                kept.and_then(|()| if has_room { collect(&mut it.state, &mut it.session, batch) } else { Ok(()) });
+            let told = read.and_then(|()| if should_report { it.report(batch.output) } else { Ok(()) });
+            probed.extend(unless_exited(it.session.process(), told, batch.output)?.map(|()| it));
+        }
+        if should_report {
+            reported = Instant::now();
         }
         if !batch.text.is_empty()
             && let Err(mpsc::TrySendError::Full(text)) = printer.try_send(std::mem::take(&mut batch.text))
         {
             batch.text = text;
         }
-        if reported.elapsed() > LOSS_REPORTS {
-            let before = std::mem::replace(&mut losses, session.losses()?);
-            report(session.process(), losses, before, batch.output);
-            reported = Instant::now();
-        }
     }
-    session.stop()?;
-    batch.is_last = true;
-    collect(session, batch)?;
-    session.losses()
+    Ok(())
+}
+
+/// A process that exits is no failure.
+fn unless_exited<T>(process: &Process, outcome: Result<T>, output: Output) -> Result<Option<T>> {
+    if outcome.is_err() && !process.is_alive() {
+        output.diagnostic(json!({"pid": process.pid(), "result": "exited"}), Error::Exited(process.pid()));
+        return Ok(None);
+    }
+    outcome.map(Some)
 }
 
 /// While this lives, the signals that would end the command wait to be asked for.
@@ -209,23 +240,25 @@ fn announce(session: &Session, output: Output) {
     );
 }
 
-/// Gives the totals, if they are no longer as `before`.
-fn report(process: &Process, losses: Losses, before: Losses, output: Output) {
-    let Losses { over_rate, overwritten, no_room, not_returned, silences } = losses;
-    let parts = [
-        (over_rate, "call", "over the --rate"),
-        (overwritten, "call", "overwritten before being read"),
-        (no_room, "call", "with no room among those in progress"),
-        (not_returned, "call", "that had not returned"),
-        (silences, "spell", "of silence while hotfix was held up"),
-    ];
-    let parts = parts
-        .iter()
-        .filter(|part| part.0 > 0)
-        .map(|&(number, noun, why)| format!("{} {why}", count(number as usize, noun)));
-    if losses != before {
-        let json = json!({"pid": process.pid(), "result": "dropped", "dropped": losses});
-        output.diagnostic(json, format_args!("dropped so far: {}", Vec::from_iter(parts).join(", ")));
+impl<T> Probed<T> {
+    /// Gives the totals of dropped calls, if they have changed.
+    fn report(&mut self, output: Output) -> Result<()> {
+        let (pid, losses) = (self.session.process().pid(), self.session.losses()?);
+        if std::mem::replace(&mut self.reported, losses) == losses {
+            return Ok(());
+        }
+        let parts = [
+            (losses.over_rate, "call", "over the --rate"),
+            (losses.overwritten, "call", "overwritten before being read"),
+            (losses.no_room, "call", "with no room among those in progress"),
+            (losses.not_returned, "call", "that had not returned"),
+            (losses.silences, "spell", "of silence while hotfix was held up"),
+        ];
+        let parts = parts.into_iter().filter(|&(number, ..)| number > 0);
+        let parts = Vec::from_iter(parts.map(|(number, noun, why)| format!("{} {why}", count(number as usize, noun))));
+        let json = json!({"pid": pid, "result": "dropped", "dropped": losses});
+        output.diagnostic(json, format_args!("dropped so far in process {pid}: {}", parts.join(", ")));
+        Ok(())
     }
 }
 

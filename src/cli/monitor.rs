@@ -32,10 +32,9 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { functions, interval, calls, names }: Arguments, output: Output) -> Result<()> {
-    let sources = names.in_one()?;
-    let plan = Monitor::plan(&sources, &functions, calls.when.as_ref())?;
-    let (mut running, mut needs_heading) = (None, !output.json);
-    follow::run(plan, 0, &calls, output, |session, batch| {
+    let (all, mut needs_heading) = (names.in_all(output)?, !output.json);
+    let plan = |sources| Ok((None, Monitor::plan(sources, &functions, calls.when.as_ref())?));
+    follow::run((&all, 0), &calls, output, plan, |running, session, batch| {
         let (monitor, due) = running.get_or_insert_with(|| (Monitor::new(session), session.began() + interval));
         if batch.wanted > 0 && Instant::now() >= *due {
             *due = (*due + interval).max(Instant::now() + interval / 2);
@@ -45,7 +44,7 @@ pub fn run(Arguments { functions, interval, calls, names }: Arguments, output: O
                 batch.print((), format_args!("{HEADING}{columns}  FUNCTION{HEADING:#}"))?;
             }
             print(batch, &monitor.interval(session)?, row)?;
-            batch.wanted -= 1;
+            batch.wanted -= u64::from(batch.place.0 + 1 == batch.place.1);
         }
         if batch.is_last {
             monitor.interval(session)?;
@@ -56,11 +55,18 @@ pub fn run(Arguments { functions, interval, calls, names }: Arguments, output: O
 }
 
 /// Of many functions, people are shown only those that were called.
-fn print(batch: &mut Batch, all: &[Summary], draw: fn(&mut fmt::Formatter, &Summary) -> fmt::Result) -> Result<()> {
-    let mut shown =
-        all.iter().filter(|summary| summary.calls > 0 || all.len() <= 4 || batch.output.json).collect::<Vec<_>>();
+fn print(
+    batch: &mut Batch,
+    all: &[Summary],
+    draw: fn(&mut fmt::Formatter, &Summary, &str) -> fmt::Result,
+) -> Result<()> {
+    let mut shown = Vec::from_iter(all.iter().filter(|it| it.calls > 0 || all.len() <= 4 || batch.output.json));
     shown.sort_by_key(|summary| std::cmp::Reverse(summary.calls));
-    shown.into_iter().try_for_each(|summary| batch.print(summary, fmt::from_fn(|f| draw(f, summary))))
+    shown.into_iter().try_for_each(|summary| {
+        let place = if batch.place.1 > 1 { format!(" in {}", summary.pid) } else { String::new() };
+        let name = format!("{}{place}", Plain(&summary.function));
+        batch.print(summary, fmt::from_fn(|f| draw(f, summary, &name)))
+    })
 }
 
 fn times(summary: &Summary) -> [String; 5] {
@@ -68,15 +74,15 @@ fn times(summary: &Summary) -> [String; 5] {
         .map(|ns| ns.map_or("-".into(), brief))
 }
 
-fn row(f: &mut fmt::Formatter, summary: &Summary) -> fmt::Result {
+fn row(f: &mut fmt::Formatter, summary: &Summary, name: &str) -> fmt::Result {
     let [mean, p50, p90, p99, max] = times(summary);
-    let (rate, name) = (summary.calls_per_second, Plain(&summary.function));
+    let rate = summary.calls_per_second;
     write!(f, "{rate:>10.*} {mean:>8} {p50:>8} {p90:>8} {p99:>8} {max:>8}  {name}", usize::from(rate < 10.0))
 }
 
-fn total(f: &mut fmt::Formatter, summary: &Summary) -> fmt::Result {
+fn total(f: &mut fmt::Formatter, summary: &Summary, name: &str) -> fmt::Result {
     let (calls, [mean, p50, _, p99, max]) = (count(summary.calls as usize, "call"), times(summary));
-    write!(f, "\n{HEADING}{}{HEADING:#}: {calls} in {:.1} s", Plain(&summary.function), summary.seconds)?;
+    write!(f, "\n{HEADING}{name}{HEADING:#}: {calls} in {:.1} s", summary.seconds)?;
     let Some(tallest) = summary.histogram.iter().map(|bar| bar.calls).max() else { return Ok(()) };
     write!(f, "; mean {mean}, p50 {p50}, p99 {p99}, max {max}")?;
     for &Bar { from_ns, to_ns, calls } in &summary.histogram {

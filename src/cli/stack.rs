@@ -45,10 +45,9 @@ pub fn run(Arguments { functions, rate, calls, names }: Arguments, output: Outpu
         anyhow::ensure!(!needs_function, super::Usage("--when, --count and --for need a FUNCTION".into()));
         return names.target.each(output, |process| threads(&names.in_process(process)?, output));
     }
-    let sources = names.in_one()?;
-    let (mut callers, plan) = Callers::plan(&sources, &functions, calls.when.as_ref())?;
-    let mut seen = HashMap::new();
-    follow::run(plan, rate, &calls, output, |session, batch| {
+    let (all, mut seen) = (names.in_all(output)?, HashMap::new());
+    let plan = |sources| Callers::plan(sources, &functions, calls.when.as_ref());
+    follow::run((&all, rate), &calls, output, plan, |callers, session, batch| {
         batch.each_record(session, |batch, session, record| {
             let (moment, backtrace) = callers.backtrace(session, &record)?;
             let heading = format!("{} {HEADING}{}{HEADING:#}", stamp(&moment), Plain(&moment.function));

@@ -34,9 +34,9 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { functions, depth, also, rate, calls, names }: Arguments, output: Output) -> Result<()> {
-    let sources = names.in_one()?;
-    let (mut trace, plan) = Trace::plan(&sources, &functions, &also, depth.into(), calls.when.as_ref())?;
-    follow::run(plan, rate, &calls, output, |session, batch| {
+    let all = names.in_all(output)?;
+    let plan = |sources| Trace::plan(sources, &functions, &also, depth.into(), calls.when.as_ref());
+    follow::run((&all, rate), &calls, output, plan, |trace, session, batch| {
         batch.each_record(session, |batch, session, record| {
             let Some(traced) = trace.tree(session, record) else { return Ok(false) };
             batch.print(&traced, fmt::from_fn(|f| draw(f, &traced))).map(|()| true)

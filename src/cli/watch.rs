@@ -43,10 +43,10 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments, output: Output) -> Result<()> {
     let Arguments { functions, show, depth, length, entry, rate, calls, names } = arguments;
-    let sources = names.in_one()?;
     let watching = Watching { when: calls.when.clone(), show, limits: Limits { depth, length }, at_entry: entry };
-    let (watch, plan) = Watch::plan(&sources, &functions, watching)?;
-    follow::run(plan, rate, &calls, output, |session, batch| {
+    let all = names.in_all(output)?;
+    let plan = |sources| Watch::plan(sources, &functions, watching.clone());
+    follow::run((&all, rate), &calls, output, plan, |watch, session, batch| {
         batch.each_record(session, |batch, session, record| {
             let call = watch.call(session, &record)?;
             batch.print(&call, std::fmt::from_fn(|f| line(f, &call))).map(|()| true)

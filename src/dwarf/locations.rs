@@ -5,7 +5,7 @@ use super::{DebugInfo, Node, Reader, reader};
 use crate::address::FileAddress;
 use crate::refusal::Place;
 use anyhow::{Context, Result};
-use gimli::{AttributeValue, DwAt, Operation, constants as dw};
+use gimli::{AttributeValue, DwAt, Expression, Operation, constants as dw};
 
 pub struct Location<'a> {
     /// Where it begins to hold. `None` if it holds in the whole scope, once the prologue has run.
@@ -32,24 +32,26 @@ impl DebugInfo {
 }
 
 impl<'a> Node<'a> {
-    /// The only location that an attribute gives, or of a list, the first at or after `start`.
-    pub fn first_location(self, name: DwAt, start: FileAddress) -> Result<Option<Location<'a>>> {
-        let Some(value) = self.value(name) else { return Ok(None) };
+    /// The only location that an attribute gives, or of a list, those from `start` on, in order.
+    pub fn locations(self, name: DwAt, start: FileAddress) -> Result<Vec<Location<'a>>> {
+        let Some(value) = self.value(name) else { return Ok(Vec::new()) };
         let found = match value.exprloc_value() {
-            Some(expression) => Some((None, expression)),
-            None => self.first_in_list(value, start)?.map(|it| (Some(FileAddress(it.range.begin).max(start)), it.data)),
+            Some(expression) => vec![(None, expression)],
+            None => self.listed(value, start)?,
         };
-        let Some((from, expression)) = found else { return Ok(None) };
-        let mut operations = expression.operations(self.unit.slot.encoding);
-        let operations = std::iter::from_fn(|| operations.next().transpose()).collect::<Result<_, _>>()?;
-        Ok(Some(Location { from, operations }))
+        let parse = |(from, expression): (_, Expression<Reader<'a>>)| {
+            let mut operations = expression.operations(self.unit.slot.encoding);
+            let operations = std::iter::from_fn(|| operations.next().transpose()).collect::<Result<_, _>>()?;
+            Ok(Location { from, operations })
+        };
+        found.into_iter().map(parse).collect()
     }
 
-    fn first_in_list(
+    fn listed(
         self,
         value: AttributeValue<Reader>,
         start: FileAddress,
-    ) -> Result<Option<gimli::LocationListEntry<Reader<'a>>>> {
+    ) -> Result<Vec<(Option<FileAddress>, Expression<Reader<'a>>)>> {
         let (home, encoding, sections) = (self.unit.home()?, self.unit.slot.encoding, &self.unit.slot.sections);
         let offset = match value {
             AttributeValue::LocationListsRef(offset) => Some(offset.0),
@@ -73,12 +75,13 @@ impl<'a> Node<'a> {
             &reader(&home.slot.sections.addr).into(),
             gimli::DebugAddrBase(home.unit.bases.addr),
         )?;
-        let mut first: Option<gimli::LocationListEntry<_>> = None;
+        let mut found = Vec::new();
         while let Some(entry) = list.next()? {
-            if entry.range.end > start.0 && first.is_none_or(|first| entry.range.begin < first.range.begin) {
-                first = Some(entry);
-            }
+            found.extend(
+                (entry.range.end > start.0).then_some((Some(FileAddress(entry.range.begin).max(start)), entry.data)),
+            );
         }
-        Ok(first)
+        found.sort_by_key(|&(from, _)| from);
+        Ok(found)
     }
 }

@@ -23,7 +23,7 @@ const INTEGER_RESULTS: [u16; 2] = [0, 1];
 const FIRST_VECTOR: u16 = 17;
 
 /// One byte of a value.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Byte {
     Unknown,
     /// The compiler has made a copy of the function for this constant.
@@ -106,6 +106,7 @@ impl<'a> Operands<'a> {
             let name = parameter.name.filter(is_unique).map_or_else(|| format!("arg{index}"), String::from);
             all.push(Operand::new(name, shape, place, false));
         }
+        forget_shared(&mut all);
         let shape = Shape::of(signature.result);
         if shape.size > 0 {
             let by_rust = (is_rust && !is_rewritten).then(|| rust_result(&shape, &function.symbol, &all)).flatten();
@@ -180,10 +181,36 @@ impl<'a> Described<'a> {
         if let Some(constant) = node.wide_number(dw::DW_AT_const_value) {
             return Ok(Some((Byte::fit(Byte::known(constant), size.min(LARGEST)), false)));
         }
-        let base = self.function.first_location(dw::DW_AT_frame_base, self.entry)?;
-        let location = node.first_location(dw::DW_AT_location, self.entry)?;
-        Ok(location.and_then(|location| self.prologue.locate(&location, base.as_ref(), size.min(LARGEST))))
+        let bases = self.function.locations(dw::DW_AT_frame_base, self.entry)?;
+        let base = bases.first().filter(|base| base.from.is_none());
+        let mut found: Option<Whereabouts> = None;
+        // LLVM describes each part of an argument from where the function first loads it.
+        for location in node.locations(dw::DW_AT_location, self.entry)? {
+            let Some((bytes, behind_pointer)) = self.prologue.locate(&location, base, size.min(LARGEST)) else { break };
+            let (known, was_behind) =
+                found.get_or_insert_with(|| (Byte::fit(Vec::new(), bytes.len() as u64), behind_pointer));
+            // A constant that appears only after the entry has been assigned.
+            let is_first = location.from.is_none_or(|from| from == self.entry);
+            for (known, byte) in known.iter_mut().zip(bytes).filter(|_| *was_behind == behind_pointer) {
+                if *known == Byte::Unknown && (is_first || matches!(byte, Byte::At(_))) {
+                    *known = byte;
+                }
+            }
+        }
+        Ok(found)
     }
+}
+
+/// If two arguments seem to arrive in one place, one has been assigned from the other.
+fn forget_shared(arguments: &mut [Operand]) {
+    let mut owners = rustc_hash::FxHashMap::default();
+    for (index, argument) in arguments.iter().enumerate() {
+        for &byte in argument.bytes.iter().filter(|byte| matches!(byte, Byte::At(_))) {
+            owners.entry(byte).or_insert(Some(index)).take_if(|owner| *owner != index);
+        }
+    }
+    let all = arguments.iter_mut().flat_map(|argument| &mut argument.bytes);
+    all.filter(|byte| owners.get(byte) == Some(&None)).for_each(|byte| *byte = Byte::Unknown);
 }
 
 fn passed(passing: &Passing, integers: &[u16], size: u64) -> Whereabouts {

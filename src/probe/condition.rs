@@ -145,7 +145,8 @@ impl Compiler<'_> {
             _ if is_float(scalar) => kind::FLOAT,
             _ => bail!("only integers, `float` and `double` can be compared"),
         };
-        let (shift, bits) = spot.bits.unwrap_or((0, 8 * scalar.size.clamp(1, 16) as u32));
+        let whole = if scalar.class == ScalarClass::Bool { 1 } else { 8 * scalar.size.clamp(1, 16) as u32 };
+        let (shift, bits) = spot.bits.unwrap_or((0, whole));
         ensure!(shift + bits <= 64, "it is wider than 64 bits");
         ensure!(spot.hops.len() <= HOPS, "it lies behind more than {HOPS} pointers");
         let length = (shift + bits).div_ceil(8);

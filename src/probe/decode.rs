@@ -220,7 +220,7 @@ impl Sequence<'_> {
 fn scalar(kind: Scalar, bytes: &Bytes) -> Option<Value> {
     let bits = || number(bytes, kind.size);
     Some(match (kind.class, kind.size) {
-        (ScalarClass::Bool, _) => Value::Bool(bits()? != 0),
+        (ScalarClass::Bool, _) => Value::Bool(bits()? & 1 != 0),
         (ScalarClass::Signed, _) => Value::Signed(kind.value(bits()?)),
         (ScalarClass::Unsigned, _) => Value::Unsigned(bits()?),
         (ScalarClass::Float, 4) => Value::Float(f32::from_bits(bits()? as u32)),

@@ -9,13 +9,15 @@ use anyhow::Result;
 use hotfix_agent::probe::board::{SESSIONS, Session, Settings, Site};
 use hotfix_agent::probe::program::{Probe, role};
 use hotfix_agent::probe::ticks;
-use hotfix_injector::{Address, Process, Stop, Tid, fail_point};
+use hotfix_injector::{Address, Process, Script, Stop, Tid, fail_point};
 use serde::{Deserialize, Serialize};
 use std::mem::offset_of;
 use std::time::Duration;
 
 /// How long a session goes on recording with no word from its reader.
 pub const LEASE: Duration = Duration::from_secs(2);
+
+const WITHOUT_PROBES: &str = "`hotfix get`, and `hotfix stack` with no function, need no probe.";
 
 /// One command's place in a process.
 #[derive(Serialize, Deserialize)]
@@ -47,6 +49,7 @@ pub fn install(
             .refuse(REFUSED));
     }
     let tid_offset = tid_offset(live)?;
+    check_counter(live)?;
     let (entries, left_out) = redirect(live, plan, originals)?;
     let program = plan.sources.program()?;
     let resident = Resident::load(live, &program.module)?;
@@ -192,6 +195,19 @@ pub fn owner_of(memory: Address) -> Address {
     memory + offset_of!(Session, settings.owner) as u64
 }
 
+/// A process can have `rdtsc` raise SIGSEGV, as record-and-replay tools do.
+fn check_counter(live: &live::Session) -> Result<()> {
+    let mut script = Script::new();
+    let mode = script.data(&[0; 4]);
+    script.syscall(libc::SYS_prctl, &[libc::PR_GET_TSC.into(), mode]);
+    if live.tracer.run(&script)?.data(mode).starts_with(&libc::PR_TSC_SIGSEGV.to_le_bytes()) {
+        let violation =
+            Violation::new(Rule::Target, "rdtsc", "needs the time-stamp counter, which the process has turned off");
+        return Err(violation.advise(WITHOUT_PROBES).refuse(REFUSED));
+    }
+    Ok(())
+}
+
 /// Where, from its thread pointer, a thread's id is kept.
 fn tid_offset(live: &live::Session) -> Result<u64> {
     /// Those of glibc, of musl, and of musl before 1.2.1.
@@ -212,7 +228,7 @@ fn tid_offset(live: &live::Session) -> Result<u64> {
     }
     Err(Violation::new(Rule::Target, "threads", "cannot tell the process's threads apart")
         .because("They were made neither by glibc nor by musl.")
-        .advise("`hotfix stack` with no function and `hotfix get` still work.")
+        .advise(WITHOUT_PROBES)
         .refuse(REFUSED))
 }
 

@@ -59,7 +59,7 @@ pub fn list(sources: &Sources, pattern: Option<&Regex>, disassemble: bool) -> Re
     let ledger = live::ledger(&sources.process)?;
     let owners = ledger.owners(&ledger.patches);
     let mut functions =
-        sources.search(|source| Ok(source.functions(|name, _| pattern.is_none_or(|it| it.is_match(name)))))?;
+        sources.search(|source| Ok(source.functions(|name| pattern.is_none_or(|it| it.is_match(name)))))?;
     functions.sort_by(|a, b| a.name.cmp(&b.name));
     let listed = |function: Function| {
         let (entry, entity) = (function.entry(), function.entity()?);

@@ -14,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use hotfix_agent::probe::board::{PROBES, field};
 use hotfix_agent::probe::filter::Filter;
 use hotfix_agent::probe::program::{Probe, role};
+use hotfix_injector::Process;
 
 /// The subject of a probe's refusals.
 pub const REFUSED: &str = "the probe";
@@ -48,6 +49,10 @@ impl<'s> Plan<'s> {
             tests_pointers: false,
             notes,
         }
+    }
+
+    pub fn process(&self) -> &Process {
+        &self.sources.process
     }
 
     /// The functions that the user has named.
@@ -141,11 +146,12 @@ impl Planned<'_> {
             let consequence = "Go's stacks have no room to spare, and its runtime must know every return address.";
             return violation(format!("cannot enter `{name}`, which is Go"), consequence, "Use Go's own tools.");
         }
-        if original.body.start != span.start {
-            let consequence = "It is a second way into another function.";
+        let body = Body::read(&source.binary, source.frames()?, *span)?;
+        if original.body.start != span.start || !body.is_called() {
+            let consequence = "It is reached in some other way than by a call.";
             return violation(format!("cannot enter `{name}`"), consequence, "Probe its callers instead.");
         }
-        if self.is_timed() && Body::read(&source.binary, source.frames()?, *span)?.reads_return_address() {
+        if self.is_timed() && body.reads_return_address() {
             let consequence = "It looks at its own return address, and would find the probe's instead of its caller's.";
             let advice = "Use `hotfix watch --entry` or `hotfix stack`, which leave returns alone.";
             return violation(format!("cannot time `{name}`"), consequence, advice);

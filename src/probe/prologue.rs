@@ -23,6 +23,7 @@ type Registers = FxHashMap<u16, Vec<Byte>>;
 pub struct Body<'a> {
     span: Span,
     code: &'a [u8],
+    has_record: bool,
     /// In each span, the caller's stack pointer is this register plus this offset.
     rules: Vec<(Span, u16, i64)>,
 }
@@ -48,9 +49,11 @@ enum Term {
 impl<'a> Body<'a> {
     /// `frames` are all of the binary's.
     pub fn read(binary: &'a Binary, frames: &[elf::Frame], span: Span) -> Result<Self> {
-        let mut body = Self { span, code: binary.bytes(span).unwrap_or_default(), rules: Vec::new() };
+        let mut body =
+            Self { span, code: binary.bytes(span).unwrap_or_default(), has_record: false, rules: Vec::new() };
         let frame = frames.binary_search_by_key(&span.start, |frame| frame.code.start).map(|index| frames[index]);
         let (Ok(frame), Some(section)) = (frame, binary.section(".eh_frame")) else { return Ok(body) };
+        body.has_record = true;
         let table = gimli::EhFrame::new(binary.contents(section), gimli::LittleEndian);
         let bases = gimli::BaseAddresses::default().set_eh_frame(section.header.sh_addr);
         let offset = gimli::EhFrameOffset(frame.record.since(section.span().start) as usize);
@@ -64,6 +67,11 @@ impl<'a> Body<'a> {
             }
         }
         Ok(body)
+    }
+
+    /// False if its unwind record shows that it is entered with more than a return address on the stack, or with none.
+    pub fn is_called(&self) -> bool {
+        !self.has_record || self.slot_at(self.span.start, X86_64::RSP.0) == Some(-8)
     }
 
     /// Whether it looks at its own return address, as `dlopen` and `__builtin_return_address` do.
@@ -168,7 +176,8 @@ impl<'a> Prologue<'a> {
         let pc = location.from.unwrap_or(self.body.span.start);
         let (_, registers) = self.registers.iter().find(|(at, _)| *at == pc)?;
         let (mut term, mut pieces) = (None, Vec::new());
-        for operation in &location.operations {
+        let mut operations = location.operations.iter().peekable();
+        while let Some(operation) = operations.next() {
             term = match (operation, term) {
                 (&Operation::Piece { size_in_bits, bit_offset: None }, term) if size_in_bits % 8 == 0 => {
                     let length = (size_in_bits / 8).min(size);
@@ -179,6 +188,12 @@ impl<'a> Prologue<'a> {
                     None
                 }
                 (Operation::Piece { .. }, _) => return None,
+                // LLVM masks a `bool`, of which only the lowest bit is ever read here.
+                (Operation::UnsignedConstant { value: 1 | 0xff }, Some(Term::Computed(bytes)))
+                    if operations.next_if_eq(&&Operation::And).is_some() =>
+                {
+                    Some(Term::Computed(Byte::fit(bytes, 1)))
+                }
                 (Operation::Deref { size: 8, .. }, Some(Term::Slot(slot))) => Some(Term::Computed(self.load(slot, 8))),
                 (Operation::StackValue, Some(Term::Computed(bytes))) => Some(Term::Final(bytes)),
                 (operation, None) => self.start(operation, location, base, registers).or(Some(Term::Final(Vec::new()))),

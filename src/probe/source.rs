@@ -96,16 +96,7 @@ impl Sources {
         let mut all: Vec<Function> = Vec::new();
         for pattern in patterns {
             let wildcard = wildcard(pattern)?;
-            let found = self.search(|source| {
-                let is_resolver = |symbol: &Symbol| symbol.kind == SymbolKind::Resolver && symbol.name == pattern;
-                ensure!(
-                    !source.symbols().all().iter().any(is_resolver),
-                    "`{pattern}` stands for one of several versions, by the processor; try the pattern '*{pattern}_*'"
-                );
-                let exact = source.functions(|name, symbol| symbol == pattern || names::is_called(name, pattern));
-                let fits = |name: &str, _: &str| wildcard.is_match(names::without_parameters(name));
-                Ok(if exact.is_empty() { source.functions(fits) } else { exact })
-            })?;
+            let found = self.search(|source| source.functions_called(pattern, &wildcard))?;
             if found.is_empty() {
                 return Err(self.why_missing(pattern)?);
             }
@@ -123,7 +114,7 @@ impl Sources {
         if let Some(entity) = described.iter().find(|entity| names::is_called(&entity.qualified_name(), pattern)) {
             bail!("`{pattern}` is never called: it {}", first.inlining(entity)?.unwrap_or("was optimised away".into()));
         }
-        let functions = first.functions(|_, _| true);
+        let functions = first.functions(|_| true);
         let names =
             functions.iter().filter_map(|function| names::without_parameters(&function.name).rsplit("::").next());
         let hint = match first.symbols().is_complete() {
@@ -154,11 +145,31 @@ impl Source {
         self.module.bias + place.0
     }
 
-    /// The functions for whose name and symbol `wanted` holds, by address.
-    pub fn functions(&self, wanted: impl Fn(&str, &str) -> bool) -> Vec<Function<'_>> {
+    fn functions_called(&self, pattern: &str, wildcard: &Regex) -> Result<Vec<Function<'_>>> {
+        let symbols = self.symbols();
+        let is_resolver = |symbol: &Symbol| symbol.kind == SymbolKind::Resolver && symbol.name == pattern;
+        ensure!(
+            !symbols.all().iter().any(is_resolver),
+            "`{pattern}` stands for one of several versions, by the processor; try the pattern '*{pattern}_*'"
+        );
+        // Demangling every symbol of a large program takes seconds, and a plain name appears in its symbol as it is.
+        let last =
+            pattern.rsplit("::").next().filter(|last| last.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'));
+        let candidates = symbols.all().iter().filter(|symbol| symbol.name.contains(last.unwrap_or_default()));
+        let (exact, mut others): (Vec<_>, Vec<_>) = candidates
+            .filter_map(|symbol| self.function(symbol))
+            .partition(|function| function.symbol == pattern || names::is_called(&function.name, pattern));
+        others.retain(|function| wildcard.is_match(names::without_parameters(&function.name)));
+        let mut found = if exact.is_empty() { others } else { exact };
+        found.dedup_by_key(|function| function.span.start);
+        Ok(found)
+    }
+
+    /// The functions whose names are `wanted`, by address.
+    pub fn functions(&self, wanted: impl Fn(&str) -> bool) -> Vec<Function<'_>> {
         let symbols = self.symbols();
         let all = symbols.all().iter().filter_map(|symbol| self.function(symbol));
-        let mut found: Vec<_> = all.filter(|function| wanted(&function.name, &function.symbol)).collect();
+        let mut found: Vec<_> = all.filter(|function| wanted(&function.name)).collect();
         found.dedup_by_key(|function| function.span.start);
         found
     }

@@ -53,9 +53,9 @@ fn read(
         bail!("`{}` is thread-local, and hotfix reads only variables that all threads share", path.root);
     };
     let node = source.info()?.context("its module has no DWARF")?.node(entity.die)?;
-    let location = node.first_location(dw::DW_AT_location, place)?;
+    let locations = node.locations(dw::DW_AT_location, place)?;
     ensure!(
-        location.is_none_or(|it| it.operations.len() == 1),
+        locations.iter().all(|it| it.operations.len() == 1),
         "the optimiser has changed how `{}` is stored",
         path.root
     );

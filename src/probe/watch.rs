@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use hotfix_agent::probe::program::{Step, role};
 use serde::Serialize;
 
+#[derive(Clone)]
 pub struct Watching {
     pub when: Option<Condition>,
     /// What to show instead of every argument.

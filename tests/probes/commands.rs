@@ -140,3 +140,18 @@ fn top_draws_a_screen_and_gives_the_terminal_back() {
     wait_until("it has ended", || tmux("capture-pane -p").trim() == "exit 0");
     tmux("send-keys Enter");
 }
+
+#[test]
+fn one_command_follows_several_processes_and_outlives_one() {
+    let (fixture, mut first) = shop();
+    let (mut second, before) = (fixture.start(), first.footprint());
+    let (pids, running) =
+        (json!([second.pid(), first.pid()]), start(&first, &format!("watch price --json -p {}", second.pid())));
+    second.ask(1);
+    let early: Value = serde_json::from_str(&running.read_line()).unwrap();
+    drop(second);
+    first.ask(1);
+    let seen = interrupt(running).says("exited");
+    assert_eq!(json!([early["pid"], column(&seen, "/pid")[0]]), pids);
+    first.assert_footprint(&before);
+}

@@ -39,7 +39,7 @@ fn check_hazards(settings: &str) {
     let all = commands.map(|command| start(&target, command));
     check_answers(&mut target, "all at once");
     run(&target, "watch hit_sum").exits(3).says("4 commands");
-    all.map(interrupt);
+    _ = all.map(interrupt);
     target.assert_footprint(&before);
 }
 
@@ -51,6 +51,20 @@ fn every_way_out_of_a_call_passes_a_probe() {
 #[test]
 fn also_with_an_unwinder_that_is_linked_in() {
     check_hazards("//: link -static");
+}
+
+#[test]
+#[ignore = "needs clang and libc++"]
+fn exceptions_also_pass_with_llvms_unwinder() {
+    let fixture = Fixture::new(
+        &format!("{HAZARDS}\n//: cc clang++\n//: flags -O1 -Dnoipa=weak\n//: link -stdlib=libc++\n"),
+        "cc",
+    );
+    let mut target = fixture.start();
+    let running = start(&target, "monitor hit_*");
+    assert_eq!(target.ask(0), ANSWERS[0].1);
+    assert!(target.proc("maps").contains("libunwind"));
+    interrupt(running).says("hit_guarded: 5 calls");
 }
 
 #[test]
@@ -151,4 +165,12 @@ fn no_pointer_is_followed_where_seccomp_would_kill_for_it() {
     run(&target, r#"watch price --when 'note == "last"'"#).exits(3).says("seccomp");
     run(&target, "watch price --for 1ms").ok().says("nothing behind a pointer is shown");
     during(&mut target, "watch price", 1).says("price(n=0, note=0x");
+}
+
+#[test]
+fn a_process_that_has_turned_the_counter_off_is_refused() {
+    let (_fixture, mut target) = shop();
+    assert_eq!(target.ask(-8), "0");
+    run(&target, "monitor price").exits(3).says("time-stamp counter");
+    assert_eq!(target.ask(1), "100");
 }

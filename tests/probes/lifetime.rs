@@ -142,7 +142,7 @@ fn probes_and_patches_come_and_go_in_any_order() {
             assert_eq!(serde_json::from_str::<Value>(&watch.read_line()).unwrap()["return"], price);
         }
     }
-    watches.map(|watch| watch.map(interrupt));
+    _ = watches.map(|watch| watch.map(interrupt));
     run(&target, "detach patch.so").ok();
     target.assert_footprint(&before);
 }

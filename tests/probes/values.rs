@@ -53,13 +53,20 @@ fn check_c(settings: &str) {
 
 #[test]
 fn c_values_from_gcc() {
-    ["-O0", "-O2", "-O2 -gdwarf-4 -no-pie -fno-pic", "-Os -static"].map(|flags| check_c(&format!("//: flags {flags}")));
+    _ = ["-O0", "-O2", "-O3 -gsplit-dwarf", "-O2 -gdwarf-4 -no-pie -fno-pic", "-Os -static"]
+        .map(|flags| check_c(&format!("//: flags {flags}")));
 }
 
 #[test]
 #[ignore = "needs clang and musl-tools"]
 fn c_values_from_clang_and_under_musl() {
-    ["//: cc clang\n//: flags -O0", "//: cc clang\n//: flags -O1", "//: cc musl-gcc"].map(check_c);
+    _ = [
+        "//: cc clang\n//: flags -O0",
+        "//: cc clang\n//: flags -O1",
+        "//: cc clang\n//: flags -O2 -gdwarf-4",
+        "//: cc musl-gcc",
+    ]
+    .map(check_c);
 }
 
 fn check_cpp(settings: &str) {
@@ -77,7 +84,7 @@ fn check_cpp(settings: &str) {
 
 #[test]
 fn cpp_values_from_gcc() {
-    ["//: flags -O0", "//: flags -O2"].map(check_cpp);
+    _ = ["//: flags -O0", "//: flags -O2"].map(check_cpp);
 }
 
 #[test]

@@ -59,6 +59,7 @@ long answer(long x)
         return 0;
     case -5: return mixed;
     case -6: forbid_reading(); return 0;
+    case -8: return prctl(PR_SET_TSC, PR_TSC_SIGSEGV);
     case -7:
         if (!fork()) { forbid_reading(); _exit(price(0, "child") != 100); }
         wait(&status);
