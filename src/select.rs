@@ -2,11 +2,16 @@
 
 use crate::live::{self, PatchStatus};
 use anyhow::Result;
+<<<<<<< HEAD
 use hotfix_injector::{Listed, Pid, Process};
+=======
+use hotfix_injector::{Error, Listed, Pid};
+>>>>>>> 426dbf5 (Read a process that a debugger holds, and catch a pid given without --pid)
 use regex::bytes::Regex;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
+use std::thread::Builder;
 
 /// The processes whose command line matches `pattern`, as `pgrep -f` would find them, parents first.
 ///
@@ -39,33 +44,55 @@ fn program(pid: Pid) -> Option<(u64, u64)> {
 /// A process as anyone may see it, and what hotfix finds in it.
 pub struct Surveyed {
     pub process: Listed,
-    /// Its patches, or why it cannot be entered.
-    pub patches: Result<Vec<PatchStatus>>,
+    pub patches: Vec<PatchStatus>,
+    /// Why it cannot be patched now.
+    pub obstacle: Option<anyhow::Error>,
+}
+
+impl Surveyed {
+    fn of(pid: Pid) -> Option<Self> {
+        let (process, opened, obstacle) = Listed::read_and_check(pid).filter(|(process, ..)| !process.kernel_thread)?;
+        Some(match opened.as_ref().map_or(Ok(Vec::new()), live::status) {
+            Ok(patches) => Self { process, patches, obstacle: obstacle.map(Into::into) },
+            Err(error) => Self { process, patches: Vec::new(), obstacle: Some(error) },
+        })
+    }
+
+    /// A journal that cannot be read counts, so that it is reported rather than overlooked.
+    pub fn is_patched(&self) -> bool {
+        !self.patches.is_empty() || self.obstacle.as_ref().is_some_and(|error| !error.is::<Error>())
+    }
 }
 
 /// Looks into each process without stopping it. Kernel threads, and processes that have gone, are left out.
 pub fn survey(pids: &[Pid]) -> Vec<Surveyed> {
-    let look = |&pid: &Pid| {
-        let (process, opened) = Listed::read_and_check(pid).filter(|(process, _)| !process.kernel_thread)?;
-        Some(Surveyed { process, patches: opened.map_err(Into::into).and_then(|opened| live::status(&opened)) })
-    };
+    let look = |share: &[Pid]| Vec::from_iter(share.iter().copied().filter_map(Surveyed::of));
     // The time goes to the kernel, which writes several files of /proc for each process.
     const LEAST_PER_THREAD: usize = 64;
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let shares = pids.chunks(pids.len().div_ceil(cores).max(LEAST_PER_THREAD));
+    let mut shares = pids.chunks(pids.len().div_ceil(cores).max(LEAST_PER_THREAD));
+    let own_share = shares.next().unwrap_or_default();
     std::thread::scope(|scope| {
-        let threads: Vec<_> =
-            shares.map(|share| scope.spawn(move || Vec::from_iter(share.iter().filter_map(look)))).collect();
-        threads.into_iter().flat_map(|thread| thread.join().expect("a survey does not panic")).collect()
+        let spawn = |share| Builder::new().spawn_scoped(scope, move || look(share)).map_err(|_| share);
+        let threads: Vec<_> = shares.map(spawn).collect();
+        // A machine in trouble may have no thread to give.
+        let others = threads.into_iter().flat_map(|it| it.map_or_else(look, |it| it.join().expect("no panic")));
+        look(own_share).into_iter().chain(others).collect()
     })
 }
 
+<<<<<<< HEAD
 /// Every process that the caller may enter and that has a patch or a probe, with its patches.
 pub fn patched() -> Result<Vec<(Listed, Vec<PatchStatus>)>> {
     let surveyed = survey(&hotfix_injector::pids()?).into_iter();
     let is_probed = |pid| Process::open(pid).is_ok_and(|it| crate::probe::probes(&it).is_ok_and(|all| !all.is_empty()));
     let entered = surveyed.filter_map(|it| Some((it.process, it.patches.ok()?)));
     Ok(entered.filter(|(process, patches)| !patches.is_empty() || is_probed(process.pid)).collect())
+=======
+/// Every process that the caller may read and that has a patch.
+pub fn patched() -> Result<Vec<Surveyed>> {
+    Ok(survey(&hotfix_injector::pids()?).into_iter().filter(Surveyed::is_patched).collect())
+>>>>>>> 426dbf5 (Read a process that a debugger holds, and catch a pid given without --pid)
 }
 
 /// Yields some processes and then their descendants, each once, and each after its parent.

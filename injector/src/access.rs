@@ -11,7 +11,8 @@ use std::os::unix::fs::MetadataExt;
 /// What the tracing helper calls itself, so that other commands know to wait for it.
 pub(crate) const HELPER_NAME: &std::ffi::CStr = c"hotfix-helper";
 
-pub(crate) fn open(pid: Pid, status: Status) -> Result<Process, Error> {
+/// The process, and the error to give if it is to be stopped while another tracer has it.
+pub(crate) fn open(pid: Pid, status: Status) -> Result<(Process, Option<Error>), Error> {
     let leader = status.number("Tgid");
     if leader != pid {
         return Err(Error::Thread { tid: pid, pid: leader });
@@ -25,7 +26,7 @@ pub(crate) fn open(pid: Pid, status: Status) -> Result<Process, Error> {
         match File::options().read(true).write(true).open(format!("/proc/{tid}/mem")) {
             Ok(memory) => {
                 check_architecture(pid, tid)?;
-                return foreign_tracer(pid, &status).map_or_else(|| Ok(Process::new(pid, memory)), Err);
+                return Ok((Process::new(pid, memory), foreign_tracer(pid, &status)));
             }
             Err(_) if Status::of(tid).is_ok_and(|status| status.has_memory()) => {
                 return Err(denied(pid, tid, &status));

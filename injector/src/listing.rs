@@ -29,10 +29,14 @@ impl Listed {
         Self::with_status(pid, &Status::of(pid).ok()?)
     }
 
-    /// Also tells what `Process::open` would say of it, for less than the two cost apart.
-    pub fn read_and_check(pid: Pid) -> Option<(Self, Result<crate::Process, Error>)> {
+    /// Also gives what `Process::observe` would, and the error that `Process::open` would, for less than they cost.
+    pub fn read_and_check(pid: Pid) -> Option<(Self, Option<crate::Process>, Option<Error>)> {
         let status = Status::of(pid).ok()?;
-        Some((Self::with_status(pid, &status)?, access::open(pid, status)))
+        let listed = Self::with_status(pid, &status)?;
+        Some(match access::open(pid, status) {
+            Ok((process, traced)) => (listed, Some(process), traced),
+            Err(error) => (listed, None, Some(error)),
+        })
     }
 
     fn with_status(pid: Pid, status: &Status) -> Option<Self> {

@@ -18,7 +18,17 @@ pub struct Process {
 }
 
 impl Process {
+    /// Fails if the process cannot be traced now.
     pub fn open(pid: Pid) -> Result<Self, Error> {
+        Self::access(pid).and_then(|(process, traced)| traced.map_or(Ok(process), Err))
+    }
+
+    /// For a caller that only reads, and so does not mind that a debugger has the process.
+    pub fn observe(pid: Pid) -> Result<Self, Error> {
+        Self::access(pid).map(|(process, _)| process)
+    }
+
+    fn access(pid: Pid) -> Result<(Self, Option<Error>), Error> {
         access::open(pid, Status::of(pid).map_err(|_| Error::NoSuchProcess(pid))?)
     }
 

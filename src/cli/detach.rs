@@ -1,13 +1,15 @@
+use super::failure::Usage;
 use super::options::Waiting;
 use super::output::{GOOD, Output, count};
 use super::target::Target;
 use super::{progress, time};
-use anyhow::Result;
+use anyhow::{Result, bail};
 use hotfix::live::{self, Detached};
-use hotfix::select;
+use hotfix::select::{self, Surveyed};
 use hotfix::text::Plain;
 use hotfix_injector::{Pid, Process};
 use serde::Serialize;
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::time::Instant;
@@ -17,7 +19,7 @@ pub const NONE_PATCHED: &str = "no process that you may trace has a patch";
 /// Roll back one patch, or all patches and probes
 ///
 /// The patch's file is not needed. With no target, it takes the one patched process; if there are several, it lists
-/// them and stops, unless --all is given.
+/// them and stops, unless --all is given. The daemon puts a deployed patch back: use `hotfix undeploy` for those.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -45,18 +47,31 @@ struct Report<'a> {
 pub fn run(Arguments { name, waiting, target }: Arguments, output: Output) -> Result<()> {
     // The path that was given to attach names the patch too.
     let name = name.as_deref().map(|path| path.file_name().unwrap_or(path.as_os_str()));
-    let pids = if target.is_given() { target.roots()? } else { patched(&target, name)? };
-    match name {
-        _ if !pids.is_empty() => target.each_of(&pids, output, |process| detach(process, name, &waiting, output)),
-        Some(name) => output.text(format_args!("{NONE_PATCHED} named {}", Plain(name.display()))),
-        None => output.text(NONE_PATCHED),
+    if target.is_given() {
+        return target.each(output, |process| detach(process, name, &waiting, output));
     }
+    let has_it =
+        |found: &Surveyed| name.is_none_or(|name| found.patches.iter().any(|it| it.name == name.to_string_lossy()));
+    let (chosen, others): (Vec<_>, Vec<_>) = select::patched()?.into_iter().partition(has_it);
+    if chosen.is_empty() {
+        return none_chosen(name, &others, output);
+    }
+    let chosen: Vec<_> = chosen.into_iter().map(|found| found.process).collect();
+    target.each_of(&target.choose(&chosen, "are patched")?, output, |process| detach(process, name, &waiting, output))
 }
 
-fn patched(target: &Target, name: Option<&OsStr>) -> Result<Vec<Pid>> {
-    let mut found = select::patched()?;
-    found.retain(|(_, patches)| name.is_none_or(|name| patches.iter().any(|it| it.name == name.to_string_lossy())));
-    target.choose(&found.into_iter().map(|(process, _)| process).collect::<Vec<_>>(), "are patched")
+fn none_chosen(name: Option<&OsStr>, patched: &[Surveyed], output: Output) -> Result<()> {
+    let Some(name) = name else { return output.text(NONE_PATCHED) };
+    if let Some(pid) = name.to_str().and_then(|name| name.parse::<Pid>().ok()) {
+        bail!(Usage(format!("no patch is named {pid}; to name a process, use --pid {pid}")));
+    }
+    let others: BTreeSet<&str> = patched.iter().flat_map(|found| &found.patches).map(|patch| &*patch.name).collect();
+    let others = if others.is_empty() {
+        String::new()
+    } else {
+        format!("; still attached: {}", Vec::from_iter(others).join(", "))
+    };
+    output.text(Plain(format_args!("{NONE_PATCHED} named {}{others}", name.display())))
 }
 
 fn detach(process: &Process, name: Option<&OsStr>, waiting: &Waiting, output: Output) -> Result<()> {

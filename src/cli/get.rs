@@ -29,7 +29,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { variables, depth, length, names }: Arguments, output: Output) -> Result<()> {
-    names.target.each(output, |process| {
+    names.target.observed().each(output, |process| {
         let sources = names.in_process(process)?;
         variables.iter().try_for_each(|path| print(&sources, path, Limits { depth, length }, output))
     })

@@ -10,7 +10,8 @@ use std::collections::HashMap;
 
 /// Show processes, their patches, and whether each can be patched
 ///
-/// No process is stopped. Kernel threads are left out.
+/// A process can be patched if you may trace it. Whether it has the debug information that a given patch needs is for
+/// `hotfix attach --dry-run` to say. No process is stopped, and kernel threads are left out.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -44,11 +45,10 @@ pub fn run(arguments: Arguments, output: Output) -> Result<()> {
         Some(pattern) => select::matching(pattern)?.iter().map(|process| process.pid).collect(),
         None => hotfix_injector::pids()?,
     };
-    let mut users = HashMap::new();
-    let rows = select::survey(&pids).into_iter().map(|surveyed| Row::new(surveyed, &mut users));
-    let own = std::process::id() as Pid;
+    let (own, mut users) = (std::process::id() as Pid, HashMap::new());
+    let wanted = |it: &Surveyed| it.process.pid != own && (it.is_patched() || !arguments.patched);
     let mut rows: Vec<_> =
-        rows.filter(|row| row.pid != own && !(arguments.patched && row.patches.is_empty())).collect();
+        select::survey(&pids).into_iter().filter(wanted).map(|it| Row::new(it, &mut users)).collect();
     rows.sort_by_key(|row| row.pid);
     if output.json {
         return output.json_lines(&rows);
@@ -63,10 +63,10 @@ pub fn run(arguments: Arguments, output: Output) -> Result<()> {
 }
 
 impl Row {
-    fn new(Surveyed { process, patches }: Surveyed, users: &mut HashMap<u32, String>) -> Self {
+    fn new(Surveyed { process, patches, obstacle }: Surveyed, users: &mut HashMap<u32, String>) -> Self {
         let user_name =
             |&uid: &u32| User::from_uid(uid.into()).ok().flatten().map_or(uid.to_string(), |user| user.name);
-        let error = patches.as_ref().err();
+        let error = obstacle.as_ref();
         Self {
             pid: process.pid,
             user: users.entry(process.uid).or_insert_with_key(user_name).clone(),
@@ -78,7 +78,7 @@ impl Row {
             patchable: error.is_none(),
             reason: error.map(|error| format!("{error:#}")),
             brief_reason: error.map(|error| error.downcast_ref().map_or("unreadable journal", Error::brief)),
-            patches: patches.into_iter().flatten().map(|patch| patch.name).collect(),
+            patches: patches.into_iter().map(|patch| patch.name).collect(),
         }
     }
 }

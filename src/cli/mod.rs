@@ -32,6 +32,7 @@ mod undeploy;
 mod verdict;
 mod watch;
 
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches};
 use failure::Usage;
 use output::Output;
@@ -127,8 +128,18 @@ fn described() -> clap::Command {
 
 fn parse() -> Result<Hotfix, clap::Error> {
     // Help and usage errors speak of commands that the first, lazy, attempt has not built.
-    let mut matches = Hotfix::command().try_get_matches().or_else(|_| described().try_get_matches())?;
-    Hotfix::from_arg_matches_mut(&mut matches)
+    let matches = Hotfix::command().try_get_matches().or_else(|_| described().try_get_matches());
+    Hotfix::from_arg_matches_mut(&mut matches.map_err(suggest_pid)?)
+}
+
+/// Other tools take a bare pid, as in `hotfix attach 1234 patch.so`.
+fn suggest_pid(mut error: clap::Error) -> clap::Error {
+    let first = std::env::args_os().nth(2).and_then(|word| word.to_str()?.parse::<u32>().ok());
+    if let (ErrorKind::UnknownArgument, Some(pid)) = (error.kind(), first) {
+        let tip = format!("to name a process, use '--pid {pid}'");
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    error
 }
 
 /// For arguments that do not parse.

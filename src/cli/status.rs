@@ -24,12 +24,12 @@ pub struct Arguments {
 pub fn run(Arguments { target }: Arguments, output: Output) -> Result<()> {
     let pids = match target.is_given() {
         true => target.roots()?,
-        false => select::patched()?.iter().map(|(process, _)| process.pid).collect(),
+        false => select::patched()?.iter().map(|found| found.process.pid).collect(),
     };
     if pids.is_empty() {
         return output.text(super::detach::NONE_PATCHED);
     }
-    target.each_of(&pids, output, |process| show(process, output))
+    target.observed().each_of(&pids, output, |process| show(process, output))
 }
 
 fn show(process: &Process, output: Output) -> Result<()> {
@@ -49,7 +49,7 @@ struct Details<'a>(&'a PatchStatus);
 
 impl Display for Details<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let PatchStatus { name, digest, time, user, module, functions, overridden, state, .. } = self.0;
+        let PatchStatus { name, digest, time, user, module, functions, overridden, state, deployed } = self.0;
         write!(f, "\n  {HEADING}{}{HEADING:#}", Plain(name))?;
         let unusual = match state {
             PatchState::InForce => None,
@@ -62,6 +62,9 @@ impl Display for Details<'_> {
         }
         write!(f, "\n    digest      {}", Plain(digest.get(..super::verdict::DIGEST_SHOWN).unwrap_or(digest)))?;
         write!(f, "\n    attached    {} by {}", humantime::format_rfc3339_seconds(*time), Plain(user))?;
+        if *deployed {
+            write!(f, ", through the daemon")?;
+        }
         write!(f, "\n    module      {}", Plain(module))?;
         for (label, names) in [("functions", functions), ("overridden", overridden)] {
             for (index, name) in names.iter().enumerate() {

@@ -25,7 +25,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { name, disassemble, names }: Arguments, output: Output) -> Result<()> {
-    names.target.each(output, |process| {
+    names.target.observed().each(output, |process| {
         let functions = probe::list(&names.in_process(process)?, name.as_ref(), disassemble)?;
         let wanted = name.as_ref().map_or("", Regex::as_str);
         ensure!(!functions.is_empty(), "process {} has no function that matches `{wanted}`", process.pid());

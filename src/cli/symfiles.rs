@@ -24,7 +24,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { target, folder }: Arguments, output: Output) -> Result<()> {
-    let process = target.one()?;
+    let process = target.observed().one()?;
     let (pid, patches) = (process.pid(), symfiles::write(&process, &folder)?);
     let shown = Plain(folder.display());
     output.result(

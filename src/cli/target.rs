@@ -12,7 +12,7 @@ use serde_json::json;
 use std::collections::HashSet;
 
 /// Flatten this into a command's arguments.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Target")]
 pub struct Target {
     /// The process with this id; repeat it, or give several with commas
@@ -28,9 +28,16 @@ pub struct Target {
     /// Add their descendants, parent first
     #[arg(long)]
     pub tree: bool,
+    #[arg(skip)]
+    observed: bool,
 }
 
 impl Target {
+    /// For a command that stops no thread, and so works while a debugger has the process.
+    pub fn observed(&self) -> Self {
+        Self { observed: true, ..self.clone() }
+    }
+
     pub fn is_given(&self) -> bool {
         !self.pids.is_empty() || self.pattern.is_some()
     }
@@ -68,7 +75,7 @@ impl Target {
     /// The process, for a command that works on only one.
     pub fn one(&self) -> Result<Process> {
         match self.expand(&self.roots()?).collect::<Vec<_>>()[..] {
-            [pid] => Ok(Process::open(pid)?),
+            [pid] => Ok(self.open(pid)?),
             ref pids => bail!(Usage(format!("this command takes one process, not {pids:?}; choose one with --pid"))),
         }
     }
@@ -87,7 +94,7 @@ impl Target {
         let mut exits: Vec<Exit> = Vec::new();
         let mut written = Ok(());
         for pid in self.expand(roots) {
-            let (outcome, gone) = match Process::open(pid) {
+            let (outcome, gone) = match self.open(pid) {
                 Ok(process) => (work(&process), !process.is_alive()),
                 Err(error) => (Err(error.clone().into()), error.is_gone() && !mistaken.contains(&pid)),
             };
@@ -105,6 +112,10 @@ impl Target {
             }
         }
         exits.into_iter().min().map_or(written, |exit| Err(Reported(exit).into()))
+    }
+
+    fn open(&self, pid: Pid) -> Result<Process, Error> {
+        if self.observed { Process::observe(pid) } else { Process::open(pid) }
     }
 
     fn expand(&self, roots: &[Pid]) -> Box<dyn Iterator<Item = Pid>> {

@@ -42,7 +42,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { interval, count, target }: Arguments, output: Output) -> Result<()> {
-    let (mut sampler, interval) = (Sampler::new(&target.one()?)?, interval.max(SOON));
+    let (mut sampler, interval) = (Sampler::new(&target.observed().one()?)?, interval.max(SOON));
     if output.json || count.is_some() || !std::io::stdout().is_terminal() || !std::io::stdin().is_terminal() {
         return (0..count.unwrap_or(1)).try_for_each(|index| {
             std::thread::sleep(if index == 0 { SOON } else { interval });

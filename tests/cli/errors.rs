@@ -107,10 +107,15 @@ fn a_process_that_is_not_dumpable() {
 fn a_process_that_is_already_traced() {
     let fixture = digits();
     let mut target = fixture.start();
+    target.attach(fixture.patch(2)).ok();
     ptrace::seize(Pid::from_raw(target.pid()), ptrace::Options::empty()).unwrap();
     let tracer = format!("pid {}", nix::unistd::gettid());
     attach_to(target.pid(), &fixture).exits(1).says("already traced by").says(&tracer);
-    assert_eq!(target.ask(0), "11");
+    target.detach().exits(1).says(&tracer);
+    hotfix("status").on(&target).run().ok().says("patch.so");
+    hotfix("get digits.tens").on(&target).run().ok().says("10");
+    hotfix("list --patched").arg(fixture.old()).run().ok().says("no: already traced").says("patch.so");
+    assert_eq!(target.ask(0), "22");
 }
 
 #[test]
@@ -162,11 +167,12 @@ fn mistakes_in_the_arguments() {
         ("status --pid 5000000 --match x", "cannot be used with"),
         ("detach --pid 5000000 --timeout soon", "such as 5s"),
         ("check old new --only ,", "at least one function"),
+        ("attach 5000000 patch.so", "--pid 5000000"),
         ("atach", "attach"),
     ];
     for (words, hint) in mistakes {
         assert_eq!(hotfix(words).run().exits(2).says(hint).stdout, "");
-        let json = hotfix("--json").args(words.split(' ')).run().exits(2).json();
+        let json = hotfix(words).arg("--json").run().exits(2).json();
         assert!(json[0]["message"].as_str().unwrap().contains(hint), "{json:?}");
     }
 }

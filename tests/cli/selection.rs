@@ -130,6 +130,8 @@ fn bare_detach_takes_the_one_patched_process() {
         test $($HOTFIX status --json | wc -l) = 2
         $HOTFIX detach 2>said || test $? = 2
         grep -w $a said; grep -w $b said; answers '21 21'
+        $HOTFIX detach $a 2>&1 | grep -e "--pid $a"
+        $HOTFIX detach ohter.so | grep 'still attached: other.so, patch.so'
         $HOTFIX detach other.so; answers '21 11'
         $HOTFIX attach --pid $b $PATCH
         $HOTFIX detach --all; answers '11 11'
