@@ -1,12 +1,9 @@
 //! Which processes a command is about: by pid, by a pattern on the command line, or by descent.
 
 use crate::live::{self, PatchStatus};
+use crate::probe;
 use anyhow::Result;
-<<<<<<< HEAD
-use hotfix_injector::{Listed, Pid, Process};
-=======
-use hotfix_injector::{Error, Listed, Pid};
->>>>>>> 426dbf5 (Read a process that a debugger holds, and catch a pid given without --pid)
+use hotfix_injector::{Error, Listed, Pid, Process};
 use regex::bytes::Regex;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::os::unix::ffi::OsStrExt;
@@ -81,18 +78,11 @@ pub fn survey(pids: &[Pid]) -> Vec<Surveyed> {
     })
 }
 
-<<<<<<< HEAD
-/// Every process that the caller may enter and that has a patch or a probe, with its patches.
-pub fn patched() -> Result<Vec<(Listed, Vec<PatchStatus>)>> {
-    let surveyed = survey(&hotfix_injector::pids()?).into_iter();
-    let is_probed = |pid| Process::open(pid).is_ok_and(|it| crate::probe::probes(&it).is_ok_and(|all| !all.is_empty()));
-    let entered = surveyed.filter_map(|it| Some((it.process, it.patches.ok()?)));
-    Ok(entered.filter(|(process, patches)| !patches.is_empty() || is_probed(process.pid)).collect())
-=======
-/// Every process that the caller may read and that has a patch.
+/// Every process that the caller may read and that has a patch or a probe.
 pub fn patched() -> Result<Vec<Surveyed>> {
-    Ok(survey(&hotfix_injector::pids()?).into_iter().filter(Surveyed::is_patched).collect())
->>>>>>> 426dbf5 (Read a process that a debugger holds, and catch a pid given without --pid)
+    let is_probed = |pid| Process::observe(pid).is_ok_and(|it| probe::probes(&it).is_ok_and(|all| !all.is_empty()));
+    let surveyed = survey(&hotfix_injector::pids()?).into_iter();
+    Ok(surveyed.filter(|it| it.is_patched() || is_probed(it.process.pid)).collect())
 }
 
 /// Yields some processes and then their descendants, each once, and each after its parent.
