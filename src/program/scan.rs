@@ -234,10 +234,13 @@ fn leads_into(program: &Program, entry: &Word, user: Id) -> bool {
         || matches!(program.follow(entry), Target::Item(id, _) if program[id].class == Class::Code && is_kin(id))
 }
 
+/// Compilers make no table of fewer than four cases, which tells one from numbers that happen to fit.
 fn is_jump_table(program: &Program, start: FileAddress, user: Id) -> bool {
-    program.is_in(start, Region::Constant)
+    let is_case = |index| table_entry(program, start, index).is_some_and(|entry| leads_into(program, &entry, user));
+    start.0.is_multiple_of(4)
+        && program.is_in(start, Region::Constant)
         && program.word_at(start).is_none()
-        && table_entry(program, start, 0).is_some_and(|entry| leads_into(program, &entry, user))
+        && (0..3).all(is_case)
 }
 
 /// The entries of a jump table, or of LLVM's relative form of a table of constants.
