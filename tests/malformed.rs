@@ -213,7 +213,9 @@ impl Forgery {
             let mut script = format!("objcopy {fix}.so");
             let sections = Self::describe(u64::from_str_radix(&symbol[..16], 16).unwrap(), &make);
             let write = |id: gimli::SectionId, data: &EndianVec<_>| {
-                script += &format!(" --add-section {0}={0}", id.name());
+                if !data.slice().is_empty() {
+                    script += &format!(" --add-section {0}={0}", id.name());
+                }
                 fs::write(folder.path().join(id.name()), data.slice())
             };
             sections.for_each(write).unwrap();

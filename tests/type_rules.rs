@@ -50,7 +50,7 @@ const LANGUAGES: [Language; 3] = [
             ("gcc4-clang5", "//: cc gcc -gdwarf-4\n//: patch-cc clang"),
             ("clang4-gcc5", "//: cc clang -gdwarf-4\n//: patch-cc gcc"),
             ("type-units", "//: cc gcc -fdebug-types-section"),
-            ("lto", "//: cc gcc -flto -rdynamic"),
+            ("lto", "//: cc gcc -flto -fno-inline -rdynamic"),
         ],
     },
     Language {
