@@ -160,11 +160,11 @@ impl Index {
                 }
             }
             dw::DW_TAG_variable => {
-                let storage = node.storage();
-                if let Some(storage) = storage {
+                let storages = node.storages();
+                for &storage in &storages {
                     self.storage.entry(storage).or_insert(node.offset);
                 }
-                if storage.is_some() || !in_function || node.has(dw::DW_AT_external) {
+                if !storages.is_empty() || !in_function || node.has(dw::DW_AT_external) {
                     self.variables.push(node.offset);
                 }
             }

@@ -125,7 +125,7 @@ impl DebugInfo {
         self.naming_file(|| {
             let variables = self.variables_in(unit)?;
             let mut folded = Vec::new();
-            for node in variables.into_iter().filter(|node| node.storage().is_none()) {
+            for node in variables.into_iter().filter(|node| node.storages().is_empty()) {
                 if node.flag(dw::DW_AT_declaration) && !node.has(dw::DW_AT_const_value) {
                     continue;
                 }

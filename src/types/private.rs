@@ -116,7 +116,7 @@ impl<'a> Privacy<'a> {
             for variable in self.info.variables_in(unit)? {
                 match variable.name().filter(|name| name.ends_with("{vtable}")) {
                     Some(vtable) => self.vtables.push(vtable),
-                    None if variable.storage().is_none() => {}
+                    None if variable.storages().is_empty() => {}
                     None => escaping.extend(self.local_parts(Type::of(variable)?)?.iter().cloned()),
                 }
             }

@@ -111,6 +111,10 @@ long answer(long x) { return limits.high++ + (limits.low += x); }
 //= refuse through-a-function-static: totals
 long answer(long x) { static struct totals { OLD(long a, b;) NEW(long b, a;) } totals; return totals.a++ + (totals.b += x); }
 
+//= refuse through-a-static-that-clang-splits: totals
+static struct totals { OLD(long a, b;) NEW(long b, a;) } totals;
+long answer(long x) { return totals.a++ + (totals.b += x); }
+
 //= refuse through-an-inlined-callee: session retries
 struct session { NEW(long flags;) long retries; };
 static inline __attribute__((always_inline)) long retries(void *data) { struct session *session = data; return session->retries; }
@@ -216,6 +220,11 @@ long answer(long x) { OLD(struct a *p = first;) NEW(struct b *p = second;) retur
 
 //= accept struct-private-to-a-call
 long answer(long x) { volatile struct tally { NEW(long odd;) long even; } tally = {0}; tally.even = x; return tally.even + FIX; }
+
+//= accept static-that-clang-splits
+//: forms rebuild
+static struct totals { long a, b; } totals;
+long answer(long x) { return totals.a++ + (totals.b += x) + FIX; }
 
 //= accept type-only-in-the-patch
 NEW(struct entry { long key; struct entry *next; }; static struct entry *volatile entries;)
