@@ -129,8 +129,9 @@ fn only_exported_names_are_seen_and_their_patch_stays_while_they_are_used() {
         #elif FIX == 2
         long second(void) { return 10 * helper(); }
         #else
-        __attribute__((noipa)) long first(void) { return 0; }
-        __attribute__((noipa)) long second(void) { return 0; }
+        volatile long zero;
+        __attribute__((noipa)) long first(void) { return zero; }
+        __attribute__((noipa)) long second(void) { return zero; }
         long answer(long x) { return first() + second(); }
         #endif",
     );

@@ -141,8 +141,17 @@ impl Walker {
             let entry = self.entry.get_or_init(|| self.process.auxiliary(libc::AT_ENTRY).ok().flatten());
             entry.is_some_and(|entry| frame.site() - Address(entry) < 16)
         };
-        stack.complete = stack.complete || stack.frames.last().is_some_and(at_entry);
+        stack.complete =
+            stack.complete || stack.frames.last().is_some_and(|frame| at_entry(frame) || self.starts_context(frame));
         stack
+    }
+
+    /// Whether a frame is glibc's `__start_context`, the base of every stack that `makecontext` sets up.
+    fn starts_context(&self, frame: &Frame) -> bool {
+        // `mov rsp, rbx; mov rdi, [rsp]`, perhaps after an `endbr64`.
+        const CODE: [u8; 7] = [0x48, 0x89, 0xdc, 0x48, 0x8b, 0x3c, 0x24];
+        let code = self.process.read_array::<11>(frame.pc);
+        frame.is_return_address && code.is_ok_and(|code| code.starts_with(&CODE) || code.ends_with(&CODE))
     }
 
     fn find(&self, pc: Address) -> Option<Entry<'_>> {
