@@ -134,7 +134,12 @@ fn a_hook_is_refused_while_every_thread_is_in_a_signal_handler() {
         void start(void) { signal(SIGUSR1, handle); raise(SIGUSR1); }"#,
     );
     let mut target = fixture.start();
-    attach_with(&fixture, &target, "").exits(3).says("signal handler");
+    hotfix("attach --only answer --trust-callers --timeout 1s")
+        .on(&target)
+        .arg(fixture.patch(1))
+        .run()
+        .exits(3)
+        .says("signal handler");
     assert_eq!(target.ask(""), "5");
 }
 
@@ -237,7 +242,7 @@ fn backtraces_and_cancellation_pass_through_a_patch_in_plain_c() {
     let backtrace = fixture(
         "#include <execinfo.h>
         __attribute__((noipa)) long depth(void) { void *frames[32]; return backtrace(frames, 32); }
-        long answer(long x) { return depth() + 100 * FIX; }",
+        long answer(long x) { return depth() + 100 * (1 + FIX); }",
     );
     let (mut patched, mut plain) = (backtrace.start(), backtrace.start());
     patched.attach(backtrace.patch(1)).ok();
@@ -286,7 +291,8 @@ fn gdb_and_perf_name_patched_frames() {
     target.send(1);
     hotfix("symfiles").on(&target).arg(fixture.folder().join("syms")).run().ok();
     let pid = target.pid();
-    let profile = format!("perf record -q -N -e cpu-clock -p {pid} sleep 0.5; perf report --stdio --symfs syms");
+    let profile =
+        format!("perf record -q -N -e cpu-clock -o data -p {pid} sleep 0.5; perf report -i data --stdio --symfs syms");
     let profile = sh(fixture.folder(), &profile);
     assert!(profile.lines().any(|line| line.contains("hotfix:patch") && line.contains("spin_here")), "{profile}");
     let stack = sh(fixture.folder(), &format!("gdb -nx -batch -p {pid} -x syms/hotfix.gdb -ex bt"));

@@ -101,7 +101,7 @@ impl<'a> Candidate<'a> {
             is_hooked: false,
             on_detach: image.on_detach.map(|hook| bias + hook.0),
             folder: self.prepared.unpacked_folder(),
-            exports: Vec::new(),
+            exports: image.exports.iter().map(|(name, at)| (name.clone(), bias + at.0)).collect(),
             needs: self.needs.clone(),
         }
     }
