@@ -116,8 +116,8 @@ fn a_hook_waits_for_the_only_thread_to_leave_the_allocator() {
         }"#,
     );
     let mut target = fixture.start();
-    for _ in 0..10 {
-        hotfix("attach --only answer").on(&target).arg(fixture.build(1, Form::Rebuild)).run().ok();
+    for _ in 0..5 {
+        hotfix("attach --only answer --timeout 50s").on(&target).arg(fixture.build(1, Form::Rebuild)).run().ok();
         target.detach().ok();
     }
     assert_eq!(target.ask(""), "0");

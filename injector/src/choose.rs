@@ -52,11 +52,12 @@ impl Tracer {
                     break;
                 }
             }
-            if round > 0 && deadline.has_passed() {
+            // Undoing needs no library, and so is never given up early.
+            if round > 0 && (deadline.has_passed() || script.library.is_some() && self.abandoned()) {
                 break;
             }
             // The threads must get on, and not spend their time stopped.
-            self.sleep(Duration::from_micros(50) * round.min(40));
+            self.sleep(Duration::from_micros(50) * round.min(8));
             candidates = self.candidates(if round == 0 { SHORTLIST } else { usize::MAX })?;
         }
         Err(objection.unwrap_or_else(|| Error::Stuck(self.process().pid()).into()))

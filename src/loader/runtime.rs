@@ -74,7 +74,7 @@ impl<'r> Runtime<'r> {
         let results = match self.tracer.run_where(&script, Duration::ZERO, vet) {
             Err(error) if matches!(error.downcast_ref(), Some(Error::Unsafe { .. } | Error::Stuck(_))) => {
                 self.program_symbols();
-                self.tracer.run_where(&script, self.timeout.clamp(PATIENCE / 5, PATIENCE), vet)
+                self.tracer.run_where(&script, self.timeout.max(PATIENCE / 5), vet)
             }
             outcome => outcome,
         }?;
