@@ -388,6 +388,10 @@ pub fn assumed(study: &Study, id: Id) -> Result<Vec<FileAddress>> {
     for inlined in new.ask(|debug| debug.inlined_in(new[id].span.start))? {
         let symbol = inlined.linkage_name.as_ref().unwrap_or(&inlined.name);
         entries.extend(new.named(symbol).filter_map(|(callee, _)| matching.old_of(callee)));
+        // The patch may have inlined every call, and kept no copy to match.
+        if new.named(symbol).next().is_none() {
+            entries.extend(old.named(symbol).map(|(callee, _)| callee));
+        }
     }
     let own = matching.old_of(id);
     let mut entries: Vec<_> =

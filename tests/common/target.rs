@@ -150,7 +150,7 @@ impl Target {
             let (start, end) = line.split_once(' ')?.0.split_once('-')?;
             Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
         };
-        let is_code = |line: &&str| line.contains(" r-xp ") && line.contains(" /");
+        let is_code = |line: &&str| line.contains(" r-xp ") && line.contains(" /") && !line.contains(" /memfd:");
         String::from_utf8_lossy(&maps).lines().filter(is_code).filter_map(range).collect()
     }
 

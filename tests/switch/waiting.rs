@@ -36,7 +36,12 @@ void *round_trips(void *unused)
     return unused;
 }
 
-void start(void) { pthread_create(&(pthread_t){0}, NULL, round_trips, NULL); }
+// Two, since the hook may run on one of them.
+void start(void)
+{
+    for (int i = 0; i < 2; i++)
+        pthread_create(&(pthread_t){0}, NULL, round_trips, NULL);
+}
 
 long answer(long x)
 {
