@@ -3,26 +3,27 @@
 use super::kind::Kind;
 use super::matching::file_name;
 use super::select::{Change, Selection};
-use super::{Findings, Study, listed, registers};
+use super::{Findings, Study, effects, listed, registers};
 use crate::address::FileAddress;
 use crate::dwarf::{Entity, Language, UnitId};
 use crate::elf::{Reach, demangle};
-use crate::program::flow::{is_on_stack, is_write};
-use crate::program::{Class, Id, Program, Route, Use, names, source};
+use crate::program::{Class, Id, Route, names, source};
 use crate::refusal::{Rule, Violation};
-use crate::types;
 use anyhow::Result;
-use gimli::constants as dw;
-use iced_x86::{FlowControl, InstructionInfoFactory, Mnemonic, OpKind};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 struct Checker<'s, 'p, 'a> {
     study: &'s Study<'p, 'a>,
     selection: &'s Selection,
     /// The old callers of each unit, by address.
     staying: FxHashMap<UnitId, Vec<Id>>,
+    /// Those of them that gcc's link-time optimisation made.
+    linked_together: Vec<Id>,
     findings: &'s mut Findings,
 }
+
+/// What gcc calls the units of its link-time optimisation.
+const LTO_UNIT: &str = "<artificial>";
 
 pub fn check(study: &Study, selection: &Selection, findings: &mut Findings) -> Result<()> {
     let Study { old, new, matching, .. } = study;
@@ -32,7 +33,14 @@ pub fn check(study: &Study, selection: &Selection, findings: &mut Findings) -> R
             staying.entry(unit).or_default().push(id);
         }
     }
-    let mut checker = Checker { study, selection, staying, findings };
+    let mut linked_together = Vec::new();
+    for (&unit, ids) in staying.iter().filter(|_| old.symbols.files().contains(&LTO_UNIT)) {
+        if old.ask(|debug| Ok(debug.unit(unit)?.file == LTO_UNIT))? {
+            linked_together.extend(ids);
+        }
+    }
+    linked_together.sort_unstable();
+    let mut checker = Checker { study, selection, staying, linked_together, findings };
     for change in &selection.changes {
         checker.check_change(change)?;
     }
@@ -52,7 +60,7 @@ impl Checker<'_, '_, '_> {
         }
         let Some((function, unit)) = old.entity(change.old)?.zip(old.unit(change.old)?) else { return Ok(()) };
         let name = old[change.old].name();
-        let neighbours = self.staying.get(&function.unit).cloned().unwrap_or_default();
+        let neighbours = self.neighbours(&function)?;
         let is_from_header =
             function.place.as_ref().is_none_or(|place| file_name(&place.file) != file_name(&unit.file));
         // gcc keeps to one unit unless its units say otherwise; LLVM's link-time inlining leaves no such mark.
@@ -75,32 +83,36 @@ impl Checker<'_, '_, '_> {
         {
             return Ok(());
         }
-        let direct: Vec<_> = old.users(change.old).filter(|user| self.selection.staying.contains(user)).collect();
-        if returns_constant(old, change.old) {
-            self.suspect(
-                &name,
-                &function,
-                "returns a constant, which compilers build into callers without a trace",
-                &neighbours,
-            );
-        } else if !source::is_gcc(&unit) && is_pure(old, change.old, &mut FxHashSet::default()) {
-            self.suspect(
-                &name,
-                &function,
-                "has no side effects, so LLVM may have folded or dropped calls without a trace",
-                &neighbours,
-            );
+        // What a rebuild no longer has was most likely renamed with its callee, and is no ground for a guess.
+        let is_suspect = |id: &Id| self.study.kind != Kind::Rebuild || self.selection.held.contains(id);
+        let neighbours: Vec<_> = neighbours.into_iter().filter(is_suspect).collect();
+        let direct: Vec<_> = old.users(change.old).filter(|user| neighbours.contains(user)).collect();
+        let (why, callers) = if neighbours.is_empty() {
+            return Ok(());
+        } else if effects::returns_constant(old, change.old) {
+            ("returns a constant, which compilers build into callers without a trace", neighbours)
+        } else if !source::is_gcc(&unit) && effects::is_pure(old, change.old) {
+            ("has no side effects, so LLVM may have folded or dropped calls without a trace", neighbours)
         } else if !direct.is_empty()
-            && (has_private_convention(old, change.old)? || has_private_convention(new, change.new)?)
+            && (effects::has_private_convention(old, change.old)? || effects::has_private_convention(new, change.new)?)
         {
-            self.suspect(
-                &name,
-                &function,
-                "was fitted by the compiler to the arguments that its callers pass",
-                &direct,
-            );
-        }
+            ("was fitted by the compiler to the arguments that its callers pass", direct)
+        } else {
+            return Ok(());
+        };
+        self.suspect(&name, &function, why, &callers);
         Ok(())
+    }
+
+    /// The old callers that were optimised together with `function`.
+    fn neighbours(&self, function: &Entity) -> Result<Vec<Id>> {
+        let unit = self.study.old.ask(|debug| debug.unit(function.unit).map(Some))?;
+        // After gcc's LTO, a file's own unit holds no code.
+        let has_no_code = || self.study.old.ask(|debug| Ok(debug.functions_in(function.unit)?.is_empty()));
+        if !self.linked_together.is_empty() && (unit.is_some_and(|unit| unit.file == LTO_UNIT) || has_no_code()?) {
+            return Ok(self.linked_together.clone());
+        }
+        Ok(self.staying.get(&function.unit).cloned().unwrap_or_default())
     }
 
     /// Refuses if old callers have `function` inlined or cloned, and says whether it did.
@@ -151,8 +163,11 @@ impl Checker<'_, '_, '_> {
             for function in old.ask(|debug| debug.functions_named(symbol))? {
                 let is_it = is_stranger || file_name(&function.unit_file) == file_name(&own_file);
                 if is_it && is_own(&function) {
-                    let neighbours = self.staying.get(&function.unit).cloned().unwrap_or_default();
-                    self.check_copies(&new[id].name(), &function, &neighbours)?;
+                    let (name, neighbours) = (new[id].name(), self.neighbours(&function)?);
+                    let has_vanished = function.entry.is_none() && function.external && !self.linked_together.is_empty();
+                    if !self.check_copies(&name, &function, &neighbours)? && has_vanished && !neighbours.is_empty() {
+                        self.suspect(&name, &function, "link-time optimisation dropped or built in without a trace", &neighbours);
+                    }
                 }
             }
         }
@@ -317,62 +332,6 @@ impl Checker<'_, '_, '_> {
 /// Whether the function is written in the file that was compiled, rather than in a header.
 fn is_own(function: &Entity) -> bool {
     function.place.as_ref().is_some_and(|place| file_name(&place.file) == file_name(&function.unit_file))
-}
-
-fn returns_constant(program: &Program, id: Id) -> bool {
-    program.instructions(program[id].span).all(|instruction| {
-        let reads_constant = || {
-            program.reference_in(id, &instruction).is_some_and(|reference| {
-                reference.how == Use::Address || program.constant_at(program.target(reference)).is_some()
-            })
-        };
-        match instruction.mnemonic() {
-            Mnemonic::Ret | Mnemonic::Endbr64 | Mnemonic::Nop | Mnemonic::Push | Mnemonic::Pop => true,
-            _ if instruction.op0_kind() != OpKind::Register => false,
-            Mnemonic::Xor | Mnemonic::Pxor | Mnemonic::Xorps => {
-                instruction.op0_register() == instruction.op1_register()
-            }
-            Mnemonic::Mov if instruction.op1_register() == iced_x86::Register::RSP => true,
-            Mnemonic::Mov | Mnemonic::Lea | Mnemonic::Movsd | Mnemonic::Movss => {
-                instruction.try_immediate(1).is_ok() || reads_constant()
-            }
-            _ => false,
-        }
-    })
-}
-
-/// Whether function `id` writes only to its own stack frame, and calls only such functions.
-fn is_pure(program: &Program, id: Id, seen: &mut FxHashSet<Id>) -> bool {
-    if !seen.insert(id) {
-        return true;
-    }
-    let mut factory = InstructionInfoFactory::new();
-    seen.len() < 256
-        && program.instructions(program[id].span).all(|instruction| {
-            let writes = factory.info(&instruction).used_memory().iter().any(|memory| is_write(memory.access()));
-            match program.reference_in(id, &instruction).filter(|reference| reference.is_branch()) {
-                Some(call) => call.item.is_some_and(|callee| is_pure(program, callee, seen)),
-                None => {
-                    instruction.flow_control() != FlowControl::IndirectCall
-                        && instruction.mnemonic() != Mnemonic::Syscall
-                        && (!writes || instruction.is_stack_instruction() || is_on_stack(&instruction))
-                }
-            }
-        })
-}
-
-/// Whether LLVM dropped or fixed a parameter of a private function, as it may without renaming it.
-pub fn has_private_convention(program: &Program, id: Id) -> Result<bool> {
-    let is_llvm = program.unit(id)?.is_some_and(|unit| unit.optimised && !source::is_gcc(&unit));
-    let function = program.entity(id)?.filter(|function| is_llvm && !function.external && !program.is_open(id));
-    let Some(function) = function else { return Ok(false) };
-    program.ask(|debug| {
-        let node = debug.node(function.die)?;
-        let mut parameters = node.children()?.into_iter().filter(|child| child.tag() == dw::DW_TAG_formal_parameter);
-        Ok(node.number(dw::DW_AT_calling_convention) == Some(dw::DW_CC_nocall.0.into())
-            || parameters.any(|parameter| !parameter.has(dw::DW_AT_location))
-            || types::convention(debug, &function)?.is_none())
-    })
 }
 
 /// The old functions that new function `id` has inlined, or whose use of registers it relies on.

@@ -54,6 +54,7 @@ impl Selection {
                     .push(format!("`{name}` never returns, and differs only in how it was compiled; it stays."));
             } else if is_wanted && is_main {
                 findings.refuse(changed_main(study, old_id, new_id)?);
+                continue;
             } else if is_wanted {
                 selection.changes.push(Change { old: old_id, new: new_id, reason: diff.reason(cause) });
                 continue;

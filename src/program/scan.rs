@@ -161,7 +161,8 @@ impl Scanner<'_, '_> {
             let form = if size == 8 { Form::Absolute64 } else { Form::Absolute32 };
             let Some(address) = form.read(at, self.program.bytes(Span::new(at, form.width()))) else { continue };
             let is_address = match &self.absolute {
-                Some(fields) => fields.binary_search(&at).is_ok(),
+                // A weak name that nothing defines has a relocation too.
+                Some(fields) => address.0 != 0 && fields.binary_search(&at).is_ok(),
                 None => self.program.looks_like_address(address),
             };
             if is_address {

@@ -3,7 +3,7 @@
 use super::{Linker, Location, NOWHERE};
 use crate::address::{FileAddress, Span};
 use crate::analysis::kind::Kind;
-use crate::analysis::{Study, callers, listed, registers};
+use crate::analysis::{Study, effects, listed, registers};
 use crate::elf::{Reach, SymbolKind, demangle};
 use crate::plan::{self, Import, ImportKind, Value, Variable};
 use crate::program::{Class, Id, Pointer, Program, Region, Route, Target, names, source};
@@ -191,7 +191,7 @@ impl Linker<'_, '_, '_> {
         let overwrites_more =
             || !registers::clobbered(self.old, old_id).without(registers::clobbered(self.new, id)).is_empty();
         let is_private =
-            callers::has_private_convention(self.old, old_id)? || callers::has_private_convention(self.new, id)?;
+            effects::has_private_convention(self.old, old_id)? || effects::has_private_convention(self.new, id)?;
         if is_direct && is_gcc && overwrites_more() || is_private && !self.study.job.rules.trust_callers {
             let fault = format!("was compiled to suit the new `{}`, and the old one stays", self.new[id].name());
             self.refuse(Rule::OldCaller, &fault, "Replace both, or neither.")?;
@@ -248,7 +248,7 @@ impl Linker<'_, '_, '_> {
             self.used.declared.push(id);
             if self.old[id].class == Class::Code
                 && !self.study.job.rules.trust_callers
-                && callers::has_private_convention(self.old, id)?
+                && effects::has_private_convention(self.old, id)?
             {
                 let fault =
                     format!("calls `{}`, a function that the compiler fitted to its old callers", self.old[id].name());

@@ -1,0 +1,122 @@
+//! What a function does, whatever registers it does it in.
+
+use super::diff::is_text;
+use crate::address::{FileAddress, Span};
+use crate::program::flow::is_on_stack;
+use crate::program::{Class, Id, Program, Reference, Route, Target, Use, names};
+use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+use std::collections::BTreeSet;
+
+#[derive(Default, PartialEq)]
+pub struct Outline {
+    pub calls: BTreeSet<String>,
+    pub strings: BTreeSet<Vec<u8>>,
+    pub constants: BTreeSet<Vec<u8>>,
+    /// Immediates, and what is added to addresses.
+    pub numbers: BTreeSet<i64>,
+    variables: BTreeSet<String>,
+    /// The offsets at which memory is read or written.
+    fields: BTreeSet<i64>,
+    operations: Vec<Mnemonic>,
+    /// The calls in the order of the code.
+    order: Vec<String>,
+}
+
+impl Outline {
+    pub fn of(program: &Program, parts: &[Id]) -> Self {
+        let mut outline = Self::default();
+        for &id in parts {
+            for instruction in program.instructions(program[id].span) {
+                outline.add_instruction(&instruction, program.reference_in(id, &instruction).is_some());
+            }
+            let leaves = |reference: &&Reference| reference.item.is_none_or(|to| !parts.contains(&to));
+            for reference in program.references(id).iter().filter(leaves) {
+                outline.add_reference(program, reference, program.is_rust(Some(id)));
+            }
+        }
+        outline.operations.sort_unstable();
+        outline.numbers.remove(&0);
+        outline.fields.remove(&0);
+        outline
+    }
+
+    fn add_instruction(&mut self, instruction: &Instruction, holds_address: bool) {
+        use Mnemonic::*;
+        if instruction.op0_register() == Register::RSP || instruction.mnemonic() == Nop {
+            return;
+        }
+        let is_absolute = holds_address && !instruction.is_ip_rel_memory_operand();
+        let immediate = (0..instruction.op_count()).find_map(|operand| instruction.try_immediate(operand).ok());
+        // The width of an immediate depends on the register.
+        let narrow = |number: u64| if number >> 32 == 0 { i64::from(number as i32) } else { number as i64 };
+        let immediate = immediate.filter(|_| !is_absolute).map(narrow);
+        let has_memory = instruction.op_kinds().any(|kind| kind == OpKind::Memory);
+        if has_memory && !holds_address && !is_on_stack(instruction) {
+            let kept = if instruction.mnemonic() == Lea { &mut self.numbers } else { &mut self.fields };
+            kept.insert(narrow(instruction.memory_displacement64()));
+        }
+        // `lea` is an addition into another register, and moves are the register allocator's own.
+        match (instruction.mnemonic(), immediate) {
+            (Add, Some(number)) => _ = self.numbers.insert(number),
+            (Sub, Some(number)) => _ = self.numbers.insert(number.wrapping_neg()),
+            (Inc, _) => _ = self.numbers.insert(1),
+            (Dec, _) => _ = self.numbers.insert(-1),
+            (Lea, _) if instruction.memory_index() != Register::None => self.operations.push(Add),
+            (Mov | Lea | Push | Pop | Jmp | Call | Xchg | Endbr64, _) => self.numbers.extend(immediate),
+            (Movaps | Movapd | Movups | Movdqa | Movdqu | Movsd | Movss | Movq | Movd, _) => {}
+            (operation, _) => {
+                self.operations.push(operation);
+                self.numbers.extend(immediate);
+            }
+        }
+    }
+
+    fn add_reference(&mut self, program: &Program, reference: &Reference, in_rust: bool) {
+        let (name, offset) = match program.target(reference) {
+            Target::Import(symbol, offset) => (program.import_name(symbol).to_owned(), offset),
+            Target::Item(id, _) | Target::Resolved(id) if program[id].class == Class::Code => {
+                // A function of a static libc has many names, of which a patch imports the plainest.
+                let all = program[id].symbols.iter().map(|symbol| names::base(symbol.name));
+                let plainest = all.min_by_key(|name| (name.starts_with('_'), name.len()));
+                (names::stem(plainest.unwrap_or_default(), true).into(), 0)
+            }
+            Target::Item(id, offset) if program[id].class == Class::Variable => {
+                (names::stem(program[id].symbol(), false).into(), offset)
+            }
+            target => {
+                if let Some(start) = program.constant_at(target) {
+                    self.add_constant(program, start, reference.how, in_rust);
+                }
+                return;
+            }
+        };
+        if !reference.is_branch() {
+            // PIC reaches a variable's fields through a register.
+            let is_address = reference.how == Use::Address && reference.route == Route::Direct;
+            if is_address { &mut self.numbers } else { &mut self.fields }.insert(offset);
+            self.variables.insert(name);
+        } else if !matches!(&*name, "__tls_get_addr" | "__stack_chk_fail") {
+            self.order.push(name.clone());
+            self.calls.insert(name);
+        }
+    }
+
+    fn add_constant(&mut self, program: &Program, start: FileAddress, how: Use, in_rust: bool) {
+        let extent = match how {
+            Use::Access(width) => Span::new(start, width.into()),
+            _ => program.constant_extent(start, in_rust),
+        };
+        if !program.words(extent).is_empty() {
+            return;
+        }
+        let bytes = program.bytes(extent);
+        let string = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
+        if how == Use::Address && !in_rust && is_text(string) {
+            // A unit may be compiled from another folder, or under another name.
+            let is_file_name = [".c", ".cc", ".cpp", ".h"].iter().any(|end| string.ends_with(end.as_bytes()));
+            self.strings.extend((!is_file_name).then(|| string.into()));
+        } else {
+            self.constants.insert(bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)].into());
+        }
+    }
+}
