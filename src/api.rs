@@ -102,6 +102,8 @@ impl Patch {
                 (module, self.analyse_once(process, module, options.allow_active)?)
             }
         };
+        let has_taker = options.arg.is_none() || built.plan.image.on_attach.is_some();
+        ensure!(has_taker, "--arg is for `hotfix_on_attach`, and {} has no such function", self.binary.name());
         let AttachOptions { timeout, allow_active, arg, dry_run, deployed } = options.clone();
         let request = live::Request { name: self.name.clone(), timeout, allow_active, arg, dry_run, deployed };
         let attached = live::attach(process, module, &built.plan, &request).map_err(|error| built.explain(error))?;

@@ -105,7 +105,8 @@ fn a_digest_follows_the_layout_alone() {
 #[test]
 fn strides() {
     let info = read(&Fixture::c(VARIABLES), 0);
-    let strides = ["rows", "ends_in_array", "list"].map(|name| types::array_stride(&info, &variable(&info, name)).unwrap());
+    let strides =
+        ["rows", "ends_in_array", "list"].map(|name| types::array_stride(&info, &variable(&info, name)).unwrap());
     assert_eq!(strides, [Some(24), Some(2), None]);
 }
 

@@ -164,9 +164,15 @@ impl Checker<'_, '_, '_> {
                 let is_it = is_stranger || file_name(&function.unit_file) == file_name(&own_file);
                 if is_it && is_own(&function) {
                     let (name, neighbours) = (new[id].name(), self.neighbours(&function)?);
-                    let has_vanished = function.entry.is_none() && function.external && !self.linked_together.is_empty();
+                    let has_vanished =
+                        function.entry.is_none() && function.external && !self.linked_together.is_empty();
                     if !self.check_copies(&name, &function, &neighbours)? && has_vanished && !neighbours.is_empty() {
-                        self.suspect(&name, &function, "link-time optimisation dropped or built in without a trace", &neighbours);
+                        self.suspect(
+                            &name,
+                            &function,
+                            "link-time optimisation dropped or built in without a trace",
+                            &neighbours,
+                        );
                     }
                 }
             }

@@ -67,4 +67,3 @@ pub fn has_private_convention(program: &Program, id: Id) -> Result<bool> {
             || types::convention(debug, &function)?.is_none())
     })
 }
-

@@ -138,6 +138,11 @@ impl Study<'_, '_> {
         variables::check(self, &selection, &mut findings)?;
         let linked = link::link(self, &selection, &mut findings)?;
         coverage::check_types(self, &selection, &linked.used, &mut findings)?;
+        let image = &linked.image;
+        let does_something = !linked.entries.is_empty() || image.on_attach.is_some() || !image.exports.is_empty();
+        if does_something {
+            nothing::check_strays(self, &linked.used.added, &mut findings)?;
+        }
         let notes = findings.settle(self.new.binary)?;
 
         let (mut replacements, mut replaced) = (Vec::new(), Vec::new());
@@ -154,10 +159,8 @@ impl Study<'_, '_> {
         let added = linked.used.added.iter().filter(is_added).map(|&id| self.new[id].name()).collect();
         let build_id = self.old.binary.build_id().into();
         let unchanged = selection.unchanged.iter().map(|&id| self.old[id].span.start).collect();
-        let does_something =
-            !replaced.is_empty() || linked.image.on_attach.is_some() || !linked.image.exports.is_empty();
         Ok(Analysis {
-            no_change: if does_something { None } else { Some(nothing::explain(self, &selection)?) },
+            no_change: if does_something { None } else { Some(nothing::explain(self, &selection)) },
             verdict: Verdict { patch: self.new.binary.name(), module: self.old.binary.name(), replaced, added, notes },
             plan: Plan { build_id, replacements, unchanged, image: linked.image },
         })

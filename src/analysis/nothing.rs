@@ -15,13 +15,15 @@ pub fn explain(study: &Study, selection: &Selection) -> Violation {
     let (consequence, advice) = if !strays.is_empty() {
         let names = strays.iter().map(|&id| study.new[id].name());
         let check = "Check the spelling, and that this is the right process; `hotfix symbols` lists its functions.";
-        let advice = misspelt(study, &strays).first().map_or(check.into(), |(id, meant)| did_you_mean(study, *id, meant));
+        let advice =
+            misspelt(study, &strays).first().map_or(check.into(), |(id, meant)| did_you_mean(study, *id, meant));
         (format!("{module} has no function {}.", listed(names)), advice)
     } else if held.is_empty() {
         let advice = "Check that the fix was saved and compiled, and that the process does not have it already.";
         (format!("Its functions are the same as those of {module}."), advice.into())
     } else {
-        let advice = "Check --only and --skip. A fix in a function that never returns must move into one that it calls.";
+        let advice =
+            "Check --only and --skip. A fix in a function that never returns must move into one that it calls.";
         (format!("It differs only in {}, which would stay.", listed(held)), advice.into())
     };
     violation.because(consequence).advise(advice)
