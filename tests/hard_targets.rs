@@ -191,9 +191,36 @@ fn only_thread_is_in_a_restartable_sequence() {
 }
 
 #[test]
+#[ignore = "needs Linux 6.3"]
 fn memory_may_not_be_both_writable_and_executable() {
-    const SET_MDWE: &str = "void start(void) { faults += prctl(65, 1, 0, 0, 0) && errno != EINVAL; }";
-    is_patched(SET_MDWE);
+    is_patched("enum { SET_MDWE = 65 }; void start(void) { faults += prctl(SET_MDWE, 1, 0, 0, 0) != 0; }");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn seccomp_filter_denies_writable_code_as_systemd_does() {
+    is_patched(
+        "void start(void) {
+            FILTER(SECCOMP_RET_ALLOW, BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_mprotect, 0, 3), BPF_STMT(BPF_LD | BPF_ABS, 32),
+                   BPF_JUMP(BPF_JMP | BPF_JSET, PROT_EXEC, 0, 1), BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM));
+        }",
+    );
+}
+
+#[test]
+#[ignore = "needs root"]
+fn hotfix_runs_in_the_targets_container_under_its_seccomp_profile() {
+    let runtime = fixture(
+        "int main(int count, char **words) { FILTER(SECCOMP_RET_ALLOW, KILL(reboot)); return execvp(words[1], words + 1); }",
+    );
+    let fixture = fixture("void start(void) {}");
+    let (hotfix, patch) = (hotfix_path(), fixture.patch(1));
+    let attach = format!("'{}' attach --only answer --pid $COPROC_PID '{}'", hotfix.display(), patch.display());
+    let script =
+        format!("coproc ./target; read <&$COPROC; {attach} >&2 && echo 5 >&${{COPROC[1]}} && head -1 <&$COPROC");
+    let mut container = Command::new("unshare");
+    container.args(["--pid", "--mount-proc", "--fork"]).arg(runtime.old()).args(["bash", "-c", &script]);
+    assert_eq!(common::Outcome::of(container.current_dir(fixture.home())).ok().stdout, "6\n");
 }
 
 #[test]
@@ -217,6 +244,17 @@ fn stopped_process_stays_stopped_and_keeps_its_pending_signal() {
     wait_until("it is stopped again", || is_stopped(&target));
     target.signal(Signal::SIGCONT);
     assert_eq!(target.ask(5), "2006");
+}
+
+#[test]
+fn process_is_stopped_and_continued_throughout() {
+    is_patched(
+        "void start(void) {
+            pid_t parent = getpid();
+            if (fork() == 0)
+                for (; kill(parent, SIGSTOP) == 0; usleep(300)) usleep(300), kill(parent, SIGCONT);
+        }",
+    );
 }
 
 #[test]

@@ -99,7 +99,7 @@ impl Borrowed<'_> {
         self.restore()?;
         match self.failure {
             Some(failure) => bail!(Error::Call(failure)),
-            None if completed => results,
+            None if completed => self.script.check_stack(results?),
             None => bail!(Error::Stuck(self.tracee.0)),
         }
     }

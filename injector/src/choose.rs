@@ -3,14 +3,22 @@
 use crate::restart::Cost;
 use crate::task::Activity;
 use crate::tracer::Deadline;
-use crate::{Error, Results, Script, Stop, Stopped, Tid, Tracer};
+use crate::{Address, Error, Results, Script, Stop, Stopped, Tid, Tracer};
 use anyhow::Result;
+use std::collections::HashMap;
 use std::time::Duration;
 
 /// How many idle sleepers are compared, so that the choice costs the same however many threads there are.
 const SHORTLIST: usize = 8;
 /// How long to look for a thread that can be borrowed at all.
 const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+struct Search {
+    objection: Option<anyhow::Error>,
+    /// The stack pointer and pc at which each thread was turned down. While it sleeps there, it is not woken again.
+    turned_down: HashMap<Tid, (Address, Address)>,
+}
 
 impl Tracer {
     /// Runs `script` on whichever thread suits best.
@@ -28,25 +36,14 @@ impl Tracer {
     ) -> Result<Results> {
         self.prepare_to_borrow()?;
         let deadline = Deadline::after(patience);
-        let mut objection = None;
+        let mut search = Search::default();
         let idle = |&tid: &Tid| self.cost_of_stop(tid) == Some(Cost::Nothing);
         let mut candidates = Vec::from_iter(self.last_borrowed.take().filter(idle));
         for round in 0u32.. {
             for tid in candidates {
-                // Another thread may do, so one that cannot be stopped gets little time.
-                let wait = if self.cost_of_stop(tid) == Some(Cost::Stuck) { Duration::ZERO } else { PATIENCE / 4 };
-                match self.stop(tid, wait)? {
-                    Stop::Stopped(mut thread) => match vet(&thread).and_then(|()| thread.run(script)) {
-                        Err(error) if matches!(error.downcast_ref(), Some(Error::Unsafe { .. })) => {
-                            objection = Some(error);
-                        }
-                        outcome => {
-                            self.last_borrowed.set(Some(tid));
-                            return outcome;
-                        }
-                    },
-                    Stop::Stuck => objection = objection.or(Some(Error::Stuck(tid).into())),
-                    Stop::Gone => {}
+                if let Some(outcome) = self.try_on(tid, script, &mut vet, &mut search).transpose() {
+                    self.last_borrowed.set(Some(tid));
+                    return outcome;
                 }
                 if round > 1 && deadline.has_passed() {
                     break;
@@ -60,7 +57,41 @@ impl Tracer {
             self.sleep(Duration::from_micros(50) * round.min(8));
             candidates = self.candidates(if round == 0 { SHORTLIST } else { usize::MAX })?;
         }
-        Err(objection.unwrap_or_else(|| Error::Stuck(self.process().pid()).into()))
+        Err(search.objection.unwrap_or_else(|| Error::Stuck(self.process().pid()).into()))
+    }
+
+    /// `None` if this thread will not do.
+    fn try_on(
+        &self,
+        tid: Tid,
+        script: &Script,
+        vet: impl FnOnce(&Stopped) -> Result<()>,
+        search: &mut Search,
+    ) -> Result<Option<Results>> {
+        let task = self.process().task(tid);
+        if let Some(&place) = search.turned_down.get(&tid)
+            && matches!(task.activity(), Activity::Asleep { sp, pc, .. } if (sp, pc) == place)
+        {
+            return Ok(None);
+        }
+        // Another thread may do, so one that cannot be stopped gets little time.
+        let wait = if task.state() == Some('D') { Duration::ZERO } else { PATIENCE / 4 };
+        let mut thread = match self.stop(tid, wait)? {
+            Stop::Stopped(thread) => thread,
+            Stop::Gone => return Ok(None),
+            Stop::Stuck => {
+                search.objection.get_or_insert(Error::Stuck(tid).into());
+                return Ok(None);
+            }
+        };
+        match vet(&thread).and_then(|()| thread.run(script)) {
+            Err(error) if matches!(error.downcast_ref(), Some(Error::Unsafe { .. })) => {
+                search.turned_down.insert(tid, (thread.sp(), thread.pc()));
+                search.objection = Some(error);
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        }
     }
 
     fn cost_of_stop(&self, tid: Tid) -> Option<Cost> {
@@ -79,7 +110,7 @@ impl Tracer {
         for tid in self.process().threads()? {
             let Some(cost) = self.cost_of_stop(tid) else { continue };
             ranked.push((cost, self.process().task(tid).turns(), tid));
-            idle += usize::from(cost <= Cost::LaterTimeout);
+            idle += usize::from(cost <= Cost::Slight);
             if idle == enough_idle {
                 break;
             }

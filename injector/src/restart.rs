@@ -18,8 +18,8 @@ const SYSCALL_LENGTH: u64 = 2;
 pub(crate) enum Cost {
     /// It sleeps in a call that carries on as if nothing had happened.
     Nothing,
-    /// It sleeps in a call whose timeout begins again.
-    LaterTimeout,
+    /// It sleeps, but the stop may show: mostly as a timeout that begins again.
+    Slight,
     /// It has work to do.
     Delay,
     /// It is in uninterruptible sleep, and would stop only later.
@@ -38,15 +38,13 @@ impl Syscall {
             _ if self.is_transfer() => Cost::Delay,
             SYS_epoll_wait | SYS_epoll_pwait if (fourth as i32) < 0 => Cost::Nothing,
             SYS_rt_sigtimedwait if third == 0 => Cost::Nothing,
+            // A SIGCHLD that would be discarded is queued while its thread is traced, and wakes another.
+            SYS_wait4 | SYS_waitid => Cost::Slight,
             SYS_futex if second & 0x7f == FUTEX_LOCK_PI as u64 => Cost::Delay,
             SYS_futex | SYS_read | SYS_readv | SYS_poll | SYS_ppoll | SYS_select | SYS_pselect6 | SYS_nanosleep
-            | SYS_clock_nanosleep | SYS_restart_syscall | SYS_pause | SYS_rt_sigsuspend | SYS_wait4 | SYS_waitid => {
-                Cost::Nothing
-            }
+            | SYS_clock_nanosleep | SYS_restart_syscall | SYS_pause | SYS_rt_sigsuspend => Cost::Nothing,
             SYS_epoll_wait | SYS_epoll_pwait | SYS_epoll_pwait2 | SYS_rt_sigtimedwait | SYS_accept | SYS_accept4
-            | SYS_recvfrom | SYS_recvmsg | SYS_io_uring_enter | SYS_semop | SYS_semtimedop | SYS_msgrcv => {
-                Cost::LaterTimeout
-            }
+            | SYS_recvfrom | SYS_recvmsg | SYS_io_uring_enter | SYS_semop | SYS_semtimedop | SYS_msgrcv => Cost::Slight,
             _ => Cost::Delay,
         }
     }

@@ -2,6 +2,7 @@
 
 use crate::Address;
 use crate::seccomp::Planned;
+use anyhow::Context;
 use std::io;
 use std::ops::Range;
 use std::time::Duration;
@@ -127,6 +128,13 @@ impl Script {
         arguments[..given.len()].copy_from_slice(given);
         self.steps.push(Instruction { action, arguments, after: None, stack: None });
         Step(self.steps.len() - 1)
+    }
+
+    /// Calls that got no stack were skipped, and their results must not pass for real ones.
+    pub(crate) fn check_stack(&self, results: Results) -> anyhow::Result<Results> {
+        let stack = self.steps.iter().find_map(|step| step.stack);
+        stack.map(|stack| results.check(stack)).transpose().context("the process has no memory for a stack")?;
+        Ok(results)
     }
 
     pub(crate) fn has_calls(&self) -> bool {
