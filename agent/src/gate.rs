@@ -68,12 +68,14 @@ extern "C" fn destination(route: &Route, slot: u64) -> u64 {
         };
         // SAFETY: the state did not move, so both values describe one table, and no table is ever unmapped.
         let records = unsafe { core::slice::from_raw_parts(records as *const Record, capacity as usize) };
-        let Some((index, record)) = find(records, Record::key(thread_pointer(control)), phase) else { return after };
+        let thread = thread_pointer(control);
+        let Some((index, record)) = find(records, Record::key(thread), phase) else { return after };
         let word = record.word.load(SeqCst);
         if control.state.load(SeqCst) != state {
             continue;
         }
-        let (pin, version) = match Word(word).pin().enter(phase, Entry { slot: Slot::at(slot), class, tail_callers }) {
+        let entry = Entry { slot: Slot::at(slot), class, tail_callers, thread_pointer: Slot::at(thread) };
+        let (pin, version) = match Word(word).pin().enter(phase, entry) {
             // One thread's slot says nothing of the others in the crowd.
             (Pin::Ticket(_), version) if index == Record::CROWD => (Pin::Held, version),
             decision => decision,

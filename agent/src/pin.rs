@@ -42,6 +42,16 @@ pub struct Entry {
     pub class: Class,
     /// A bit for each class that may reach this function by a tail call.
     pub tail_callers: u64,
+    /// It lies in no stack, and just above the own stack of every thread but the main one.
+    pub thread_pointer: Slot,
+}
+
+impl Entry {
+    /// Whether this may be a new outermost call, from which others could reach `slot`.
+    fn may_enclose(self, slot: Slot) -> bool {
+        let is_on_another_stack = slot.is_below(self.thread_pointer) && self.thread_pointer.is_below(self.slot);
+        !self.slot.is_below(slot) && !is_on_another_stack
+    }
 }
 
 /// Says that none of a thread's calls in old code lies above `slot`.
@@ -58,7 +68,7 @@ pub enum Stage {
     /// Made by the gate, which cannot tell whether it runs in a signal handler on another stack. So it
     /// holds only while every entry is at the very same slot.
     Own,
-    /// Made by hotfix from a stack walk. It holds through entries below it.
+    /// Made by hotfix from a stack walk. It holds through entries below it, or on another stack.
     Issued,
     /// Like `Issued`, and the call at the slot began after the gates opened.
     Redeemed,
@@ -104,7 +114,7 @@ impl Pin {
             Self::Entering => ticket(Stage::Own),
             Self::Ticket(Ticket { stage: Stage::Issued, .. }) if has_left => ticket(Stage::Redeemed),
             Self::Ticket(Ticket { slot, stage, .. }) if slot == entry.slot => ticket(stage),
-            Self::Ticket(Ticket { slot, stage, .. }) if stage != Stage::Own && entry.slot.is_below(slot) => self,
+            Self::Ticket(Ticket { slot, stage, .. }) if stage != Stage::Own && !entry.may_enclose(slot) => self,
             Self::Ticket(Ticket { stage: Stage::Redeemed, .. }) | Self::Lapsed => Self::Lapsed,
             Self::Ticket(_) | Self::Held => Self::Held,
         };

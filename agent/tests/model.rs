@@ -6,6 +6,10 @@ use hotfix_agent::{Class, Entry, Phase, Pin, Slot, Version, Word};
 
 const FUNCTIONS: usize = 3;
 const THREADS: usize = 3;
+const STACK: u64 = 0x10000;
+const THREAD_POINTER: u64 = 0x20000;
+/// Below the thread's own, in a variable of its first frame, and above.
+const ALTERNATE_STACKS: [u64; THREADS] = [0x8000, 0x18000, 0x28000];
 const SEEDS: u64 = 4000;
 /// Far more than any change needs.
 const STEPS: usize = 1_000_000;
@@ -99,7 +103,7 @@ impl World {
     fn new(seed: u64, flaw: Option<Flaw>) -> Self {
         let mut random = Rng::with_seed(seed);
         let tail_calls = [(); FUNCTIONS].map(|()| [(); FUNCTIONS].map(|()| random.u8(..4) == 0));
-        let thread = Thread { contexts: vec![Context { base: 0x10000, frames: vec![] }], word: None, is_alive: true };
+        let thread = Thread { contexts: vec![Context { base: STACK, frames: vec![] }], word: None, is_alive: true };
         let (sites, threads) = ([Site::Direct(Version::Old); FUNCTIONS], vec![thread; THREADS]);
         Self { random, flaw, tail_calls, sites, phase: Phase::Before, threads, task: Task::Open(0) }
     }
@@ -139,9 +143,9 @@ impl World {
         let entering = |from| Place::Entering { function, from, progress: Progress::AtSite };
         match (random.u8(..20), top.map(|frame| frame.place)) {
             (roll, _) if !thread.is_alive => thread.is_alive = roll == 0,
-            // An alternate stack, which may lie on either side, is used by the first handler only.
+            // An alternate stack is used by the first handler only.
             (0, _) if depth < 3 => {
-                let base = if depth == 1 && random.bool() { 0x8000 + 0x10000 * (index as u64 % 2) } else { slot };
+                let base = if depth == 1 && random.bool() { ALTERNATE_STACKS[index] } else { slot };
                 thread.contexts.push(Context { base, frames: vec![] });
             }
             (_, Some(Place::Entering { .. })) => return self.step_entry(index),
@@ -208,7 +212,12 @@ impl World {
         let callers = (0..FUNCTIONS).filter(|&caller| self.tail_calls[caller][function]);
         let callers = callers.filter(|_| self.flaw != Some(Flaw::IgnoreTailCalls));
         let tail_callers = callers.map(|caller| self.class(caller).bit()).sum();
-        Entry { slot: Slot::at(slot), class: self.class(function), tail_callers }
+        Entry {
+            slot: Slot::at(slot),
+            class: self.class(function),
+            tail_callers,
+            thread_pointer: Slot::at(THREAD_POINTER),
+        }
     }
 
     /// The outermost frame in old code or on its way in, and whether that is in a signal handler.
@@ -356,7 +365,8 @@ fn the_model_finds_each_rule_to_be_needed() {
 fn a_word_holds_its_pin_and_only_a_matching_tag_releases_it() {
     let mut random = Rng::with_seed(1);
     for _ in 0..1000 {
-        let entry = Entry { slot: Slot::at(random.u64(..)), class: Class(random.u8(..Class::COUNT)), tail_callers: 0 };
+        let (slot, class) = (Slot::at(random.u64(..)), Class(random.u8(..Class::COUNT)));
+        let entry = Entry { slot, class, tail_callers: 0, thread_pointer: slot };
         let (pin, _) = Pin::Entering.enter(Phase::Draining, entry);
         let stale = Word(Word::from(pin).0 | u64::from(random.u8(..)) << (8 * Word::RELEASE));
         let watched = Word(stale.0 | u64::from(stale.fresh_tag()));

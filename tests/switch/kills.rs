@@ -101,6 +101,14 @@ fn its_helper_is_killed_too() {
 }
 
 #[test]
+#[ignore = "takes minutes"]
+fn both_are_killed_after_every_step_of_the_fallback() {
+    // Small code has no padding, and low addresses leave no room for a punned jump.
+    let points = kill_throughout("both", &format!("//: flags -Os\n//: link -no-pie{BUSY}"));
+    assert!(points.contains("written-from-outside"), "{points:?}");
+}
+
+#[test]
 fn both_are_killed_at_each_phase() {
     let fixture = Fixture::c(BUSY);
     let (mut target, patch) = (fixture.start(), fixture.patch(1));

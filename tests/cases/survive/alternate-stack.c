@@ -5,6 +5,7 @@
 //: ask 0 => 0
 #include <pthread.h>
 #include <signal.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 static _Atomic long mixed;
@@ -22,13 +23,11 @@ __attribute__((noipa)) long outer(void)
 
 static void handle(int signal) { mixed += outer() != 0; }
 
-static void *spin(void *unused)
+static void *spin(void *stack)
 {
-    char stack[1 << 16];
-    sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, NULL);
+    sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = 1 << 16}, NULL);
     for (;;)
         mixed += outer() != 0;
-    return unused;
 }
 
 static void *pester(void *unused)
@@ -41,7 +40,7 @@ static void *pester(void *unused)
 void start(void)
 {
     sigaction(SIGUSR1, &(struct sigaction){.sa_handler = handle, .sa_flags = SA_ONSTACK}, NULL);
-    pthread_create(&spinner, NULL, spin, NULL);
+    pthread_create(&spinner, NULL, spin, mmap(NULL, 1 << 16, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     pthread_create(&(pthread_t){0}, NULL, pester, NULL);
 }
 
