@@ -140,7 +140,7 @@ impl Patch {
         };
         let mut built = self.analyse(old, &job)?;
         built.require_change()?;
-        libraries.add_to(&mut built.plan.image)?;
+        libraries.add_to(&mut built.plan.image, old)?;
         Ok(built)
     }
 

@@ -106,6 +106,25 @@ fn an_exception_leaves_a_bundled_library() {
     assert_eq!(target.ask(5), "6");
 }
 
+#[test]
+fn a_bundled_library_uses_the_c_library_of_a_static_program() {
+    let library = tempfile::tempdir().unwrap();
+    let source =
+        "long digits(long x) { char text[32]; __builtin_sprintf(text, \"%ld\", x); return __builtin_strlen(text); }";
+    sh(&library, &format!("echo '{source}' | cc -shared -fPIC -xc - -o libdigits.so"));
+    let fixture = Fixture::c(
+        "//: link -static
+        #include <stdio.h>
+        long digits(long x);
+        char text[32];
+        long answer(long x) { return FIX ? digits(x) : -sprintf(text, \"%ld\", x); }",
+    );
+    let built = build(&fixture, 1, "built.so", &["--bundle", library.path().join("libdigits.so").to_str().unwrap()]);
+    let mut target = fixture.start();
+    target.attach(built).ok();
+    assert_eq!(target.ask(1234), "4");
+}
+
 fn build(fixture: &Fixture, fix: u32, name: &str, options: &[&str]) -> PathBuf {
     let built = fixture.folder().join(name);
     hotfix("build")

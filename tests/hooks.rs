@@ -279,6 +279,19 @@ fn exceptions_pass_through_a_patch_of_a_stripped_program_with_its_own_unwinder()
 }
 
 #[test]
+#[ignore = "needs clang and libc++"]
+fn exceptions_pass_through_a_patch_with_llvms_unwinder() {
+    let source = r#"//: cc clang++
+//: flags -O2 -w -stdlib=libc++
+        __attribute__((noinline)) void fail(long x) { throw x + FIX; }
+        extern "C" long answer(long x) { try { fail(x); } catch (long caught) { return caught; } return 0; }"#;
+    let fixture = Fixture::new(source, "cc");
+    let mut target = fixture.start();
+    target.attach(fixture.build(1, Form::Rebuild)).ok();
+    assert_eq!(target.ask(5), "6");
+}
+
+#[test]
 #[ignore = "needs root, gdb and perf"]
 fn gdb_and_perf_name_patched_frames() {
     let fixture = fixture(

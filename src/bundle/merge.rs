@@ -24,7 +24,8 @@ struct Placed<'a> {
     shift: i64,
 }
 
-pub fn merge(image: &mut Image, libraries: &[Binary]) -> Result<()> {
+/// `linked_in` are the symbols of the module that the libraries may use.
+pub fn merge(image: &mut Image, libraries: &[Binary], linked_in: &[Symbol]) -> Result<()> {
     let explain = |library: &Binary| format!("cannot bundle {}", library.path().display());
     let mut placed = Vec::new();
     for binary in libraries {
@@ -33,7 +34,7 @@ pub fn merge(image: &mut Image, libraries: &[Binary]) -> Result<()> {
         library.add_contents(image).with_context(|| explain(binary))?;
         placed.push(library);
     }
-    let mut binder = Binder::new(&placed);
+    let mut binder = Binder::new(&placed, linked_in);
     let imports = std::mem::take(&mut image.imports);
     for fixup in &mut image.fixups {
         if let Value::Import(index) = fixup.value {
@@ -149,12 +150,13 @@ impl Placed<'_> {
 /// Binds names to the bundled libraries, and numbers the imports that remain.
 struct Binder<'a> {
     exported: FxHashMap<&'a str, (&'a Placed<'a>, &'a Symbol<'a>)>,
+    linked_in: FxHashMap<&'a str, &'a Symbol<'a>>,
     imports: Vec<Import>,
     numbers: FxHashMap<Import, u32>,
 }
 
 impl<'a> Binder<'a> {
-    fn new(libraries: &'a [Placed<'a>]) -> Self {
+    fn new(libraries: &'a [Placed<'a>], linked_in: &'a [Symbol<'a>]) -> Self {
         let mut exported = FxHashMap::default();
         for library in libraries {
             let symbols = (0..).zip(&library.dynamic.symbols);
@@ -162,12 +164,22 @@ impl<'a> Binder<'a> {
                 symbols.filter(|&(index, symbol)| is_exported(symbol) && !library.dynamic.is_superseded(index));
             exported.extend(current.map(|(_, symbol)| (symbol.name, (library, symbol))));
         }
-        Self { exported, imports: Vec::new(), numbers: FxHashMap::default() }
+        // A name that everyone can use comes last, and so wins over a private one.
+        let mut usable: Vec<_> = linked_in.iter().filter(|symbol| symbol.kind != SymbolKind::ThreadLocal).collect();
+        usable.retain(|symbol| symbol.reach != Reach::File);
+        usable.sort_by_key(|symbol| symbol.reach == Reach::Everyone);
+        let linked_in = usable.into_iter().map(|symbol| (symbol.name, symbol)).collect();
+        Self { exported, linked_in, imports: Vec::new(), numbers: FxHashMap::default() }
     }
 
-    fn bind(&mut self, import: Import) -> Result<Value> {
+    fn bind(&mut self, mut import: Import) -> Result<Value> {
         if let Some((library, symbol)) = self.exported.get(&*import.name) {
             return library.own(symbol);
+        }
+        match self.linked_in.get(&*import.name) {
+            Some(symbol) if symbol.kind == SymbolKind::Resolver => import.resolver = Some(symbol.span.start),
+            Some(symbol) => return Ok(Value::Module(symbol.span.start)),
+            None => {}
         }
         let number = self.numbers.entry(import).or_insert_with_key(|import| {
             self.imports.push(import.clone());

@@ -6,7 +6,7 @@
 
 mod merge;
 
-use crate::elf::{Binary, Dynamic};
+use crate::elf::{Binary, Dynamic, Symbols};
 use crate::plan::{Image, Unpacked};
 use anyhow::{Result, ensure};
 use rustc_hash::FxHashSet;
@@ -38,8 +38,13 @@ impl Libraries {
     }
 
     /// Puts the libraries into `image`, and binds its imports to them.
-    pub fn add_to(&self, image: &mut Image) -> Result<()> {
-        merge::merge(image, &self.bundled)?;
+    pub fn add_to(&self, image: &mut Image, module: &Binary) -> Result<()> {
+        if !self.bundled.is_empty() {
+            // In a static program, the C library that they call is part of the module.
+            let dynamic = Dynamic::read(module);
+            let linked_in = (dynamic.is_executable && dynamic.needed.is_empty()).then(|| Symbols::read(module));
+            merge::merge(image, &self.bundled, linked_in.as_ref().map_or(&[], Symbols::all))?;
+        }
         let carried: Vec<_> = self.bundled.iter().chain(&self.unpacked).map(soname).collect();
         image.libraries.retain(|name| !carried.contains(name));
         let file = |library: &Binary| Unpacked { name: library.name(), bytes: library.data().into() };

@@ -151,7 +151,7 @@ impl<'r> Runtime<'r> {
 /// Whether a library is the C library, the loader, an allocator or an unwinder.
 fn is_system(member: &Member) -> bool {
     let marks = ["malloc", "_dl_allocate_tls", "_Unwind_RaiseException", "__libc_start_main"];
-    !member.module().is_executable && marks.iter().any(|name| member.exports.address(name).is_some())
+    !member.is_program() && marks.iter().any(|name| member.exports.address(name).is_some())
 }
 
 /// Says which call it was that did not return.

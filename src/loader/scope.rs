@@ -49,6 +49,11 @@ impl Member {
         self.exports.module()
     }
 
+    /// Under `ld.so PROGRAM`, the kernel takes the loader for the executable.
+    pub fn is_program(&self) -> bool {
+        if self.link.is_some() { self.position == 0 } else { self.module().is_executable }
+    }
+
     /// Its file, for the symbols that it does not export.
     pub fn binary(&self) -> Option<&Binary> {
         self.binary.get_or_init(|| locate::open(self.module()).ok()).as_ref()
@@ -166,7 +171,7 @@ impl Scope {
 
     /// How far below the thread pointer a member's TLS block starts, if that is the same in every thread.
     pub fn tls_offset(&self, member: &Member) -> Option<u64> {
-        if member.module().is_executable {
+        if member.is_program() {
             let block = member.module().segment(PT_TLS)?;
             return Some(
                 block.p_vaddr.wrapping_add(block.p_memsz).checked_next_multiple_of(block.p_align.max(1))?

@@ -132,8 +132,7 @@ fn function_records(table: &[u8]) -> impl Iterator<Item = u64> {
 pub fn load_if_wanted(tracer: &Tracer, scope: &Scope, module: &Module, image: &Image) -> Option<Scope> {
     let absent =
         tables(image).next().is_some() && !scope.members.iter().any(|member| member.is_called(LIBGCC.as_bytes()));
-    let mut users =
-        scope.members.iter().filter(|member| member.module().is_executable || member.module().range == module.range);
+    let mut users = scope.members.iter().filter(|member| member.is_program() || member.module().range == module.range);
     let wanted = absent
         && (image.imports.iter().any(|import| import.name == "backtrace")
             || users.any(|member| member.exports.imports("backtrace")));
