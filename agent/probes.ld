@@ -6,7 +6,8 @@ PHDRS {
 }
 
 SECTIONS {
-    .text : { KEEP(*(.enter)) *(.text .text.*) } :image
+    .enter : { KEEP(*(.enter)) } :image
+    .text : { *(.text .text.*) }
     .rodata : { *(.rodata .rodata.* .data.rel.ro .data.rel.ro.*) }
     .got : { *(.got .got.plt) }
     .eh_frame : { KEEP(*(.eh_frame)) LONG(0) }

@@ -46,7 +46,8 @@ def probing(command: list[object], pid: int) -> Iterator[None]:
             yield
         finally:
             process.terminate()
-            process.communicate()
+            if "silence" in process.communicate()[1]:
+                sys.exit(f"{words} was held up for so long that its probe fell silent")
 
 
 def calls(bench: Bench) -> None:

@@ -85,9 +85,14 @@ impl Batch {
         session: &mut Session,
         mut print: impl FnMut(&mut Self, &mut Session, hotfix::probe::Record) -> Result<bool>,
     ) -> Result<()> {
-        for record in if self.wanted > 0 { session.records()? } else { Vec::new() } {
+        let records = if self.wanted > 0 { session.records()? } else { Vec::new() };
+        for (index, record) in (1..).zip(records) {
             if self.wanted > 0 && print(self, session, record)? {
                 self.wanted -= 1;
+            }
+            // On a busy machine, a full ring can take longer than the lease.
+            if index % 1024 == 0 && !self.is_last {
+                session.renew()?;
             }
         }
         Ok(())

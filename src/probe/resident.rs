@@ -13,6 +13,7 @@ use goblin::elf::Elf;
 use hotfix_agent::probe::board::{Board, Session, Site};
 use hotfix_injector::{Address, Module, PAGE, Protection, Region, Script, fail_point};
 use iced_x86::code_asm::{CodeAssembler, qword_ptr};
+use iced_x86::{Decoder, DecoderOptions, Instruction};
 use std::mem::offset_of;
 
 const FILE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.so"));
@@ -52,8 +53,9 @@ impl Resident {
         live.tracer
             .map(LABEL, &regions.map(|(start, len, protection)| Region { start: Some(start), len, protection }))?;
         process.write(code, image)?;
+        process.write(resident.board + offset_of!(Board, uses_vectors) as u64, &[uses_vectors()?.into()])?;
         resident.disarm_children(live)?;
-        let table = eh_frame()?;
+        let table = section(".eh_frame")?;
         let ledger = live.ledger_mut();
         ledger.probe_code.push((code..resident.board, code + table.start.0..code + table.end.0));
         ledger.probing = Probing { checksum: crc32fast::hash(FILE), ..Probing::default() };
@@ -80,8 +82,11 @@ impl Resident {
 
     /// Lets exceptions, panics and cancellation pass a link, whichever unwinder the code of `source` uses.
     pub fn register(self, live: &mut live::Session, source: &Source) -> Result<()> {
-        let image =
-            Image { eh_frame: eh_frame()?, unwinder: loader::unwinder_in(&source.symbols()), ..Image::default() };
+        let image = Image {
+            eh_frame: section(".eh_frame")?,
+            unwinder: loader::unwinder_in(&source.symbols()),
+            ..Image::default()
+        };
         let (tracer, scratch) = (live.tracer, self.board + offset_of!(Board, unwinders) as u64);
         let known = &mut live.ledger_mut().probing.unwinders;
         let registered = loader::register_late(tracer, &source.module, (&image, self.code), scratch, known)?;
@@ -140,11 +145,16 @@ pub fn map_session(live: &live::Session, old: Option<Address>) -> Result<Address
     moved.map_or(Ok(fresh), |moved| results.check(moved).map(Address).context("cannot clear the probes' memory"))
 }
 
-fn eh_frame() -> Result<Span> {
+/// Whether the compiled part of the code names a vector register. It has no need to, but a compiler is free to.
+fn uses_vectors() -> Result<bool> {
+    let (elf, text) = (Elf::parse(FILE)?, section(".text")?);
+    let code = &FILE[elf.program_headers[0].file_range()][text.start.0 as usize..text.end.0 as usize];
+    let has_vector = |it: Instruction| (0..it.op_count()).any(|operand| it.op_register(operand).is_vector_register());
+    Ok(Decoder::new(64, code, DecoderOptions::NONE).into_iter().any(has_vector))
+}
+
+fn section(name: &str) -> Result<Span> {
     let elf = Elf::parse(FILE)?;
-    let section =
-        elf.section_headers.iter().find(|section| elf.shdr_strtab.get_at(section.sh_name) == Some(".eh_frame"));
-    section
-        .map(|section| Span::new(FileAddress(section.sh_addr), section.sh_size))
-        .context("the probes have no unwind table")
+    let found = elf.section_headers.iter().find(|section| elf.shdr_strtab.get_at(section.sh_name) == Some(name));
+    found.map(|it| Span::new(FileAddress(it.sh_addr), it.sh_size)).with_context(|| format!("the probes have no {name}"))
 }

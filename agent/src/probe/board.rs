@@ -13,8 +13,10 @@ pub const PROBES: usize = 256;
 pub const LINKS: usize = 8192;
 /// The size of the code of one link.
 pub const STUB: usize = 16;
-/// Threads are spread over lanes by their ids, so that they seldom share a cache line.
-pub const LANES: usize = 16;
+/// Threads are spread over lanes by their ids, so that they seldom share a cache line. Each of the first few lanes
+/// belongs to the first thread that asks for it, which then counts there with no bus lock.
+pub const LANES: usize = 32;
+pub const OWNED_LANES: usize = LANES / 2;
 pub const LANE_WORDS: usize = 1 << 17;
 pub const CALL_WORDS: usize = 1 << 18;
 /// Two threads whose ids differ by a multiple of this cannot be traced at once.
@@ -30,8 +32,10 @@ pub struct Board {
     pub armed: Armed,
     /// Each is written before its session is first armed, and never changes.
     pub sessions: [*const Session; SESSIONS],
+    /// Whether the compiler has used vector registers in the probes' code, so that they have to be saved.
+    pub uses_vectors: bool,
     /// Where the target's unwinders keep their records of the probes' code.
-    pub unwinders: [u8; 4096],
+    pub unwinders: Words<512>,
 }
 
 #[repr(C)]
@@ -96,6 +100,8 @@ pub struct Settings {
 
 #[repr(C, align(128))]
 pub struct Lane {
+    /// A thread's id.
+    pub owner: AtomicU64,
     /// How many records have been begun in the ring. For histograms, non-zero once any is in use.
     pub head: AtomicU64,
     /// Calls that found no token.

@@ -89,9 +89,12 @@ impl Test {
         (self.low..=self.high).contains(&key(self.kind, self.bits, word.wrapping_shr(self.shift)))
     }
 
+    #[cold]
     #[inline(never)]
     fn is_behind(&self, mut word: u64, values: &impl Values) -> Option<bool> {
-        let mut bytes = [0; TEXT];
+        // Filling this in any other way makes the compiler use vector registers, which then have to be saved.
+        let mut words = [0; TEXT / 8].map(|word| core::hint::black_box::<u64>(word).to_le_bytes());
+        let bytes = words.as_flattened_mut();
         for (hop, &offset) in (1..=self.hops).zip(&self.offsets) {
             let part = bytes.get_mut(..if hop == self.hops { self.length as usize } else { 8 })?;
             if word == 0 || !values.read(word.wrapping_add(offset.into()), part) {

@@ -4,15 +4,24 @@ use super::board::{Board, LINKS, STUB};
 use super::program::Frame;
 use core::arch::{asm, global_asm};
 use core::mem::offset_of;
-use core::sync::atomic::AtomicU64;
+use core::sync::atomic::{AtomicU64, Ordering};
 
 // Every register is kept, since gcc's callers hold values in whatever their callee leaves alone. Legacy SSE
 // moves keep the upper halves of vectors. Signal frames spare the red zone, so jumps may go through it.
 global_asm!(
-    ".macro each_register move",
-    ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+    ".macro each_vector move, numbers:vararg",
+    ".irp n, \\numbers",
     "\\move movups, xmm\\n, 16*\\n",
     ".endr",
+    ".endm",
+    ".macro all_vectors_if_used move",
+    "cmp byte ptr [rip + hotfix_board + {uses_vectors}], 0",
+    "je 3f",
+    "each_vector \\move, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+    "3:",
+    ".endm",
+    ".macro each_register move",
+    "all_vectors_if_used \\move",
     ".set offset_of_next, {general}",
     ".irp register, rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp, r8, r9, r10, r11",
     ".ifnc \\register, rsp",
@@ -27,7 +36,7 @@ global_asm!(
     ".macro restore mnemonic, register, place",
     "\\mnemonic \\register, [rsp + \\place]",
     ".endm",
-    // Calls `function(frame, board)`, and leaves the zero flag set if it returns zero.
+    // Calls `function(frame, board)`, and leaves its result in the frame's place for rsp.
     ".macro with_frame function",
     "each_register save",
     ".cfi_rel_offset rbp, {general} + 6 * 8",
@@ -40,7 +49,6 @@ global_asm!(
     "mov rsp, rbp",
     ".cfi_def_cfa_register rsp",
     "mov [rsp + {general} + 7 * 8], rax",
-    "test rax, rax",
     "each_register restore",
     ".cfi_restore rbp",
     ".endm",
@@ -52,7 +60,9 @@ global_asm!(
     ".cfi_def_cfa_offset 16",
     "sub rsp, {site}",
     ".cfi_def_cfa_offset {frame}",
+    "each_vector save, 0, 1, 2, 3, 4, 5, 6, 7",
     "with_frame {enter}",
+    "cmp qword ptr [rsp + {general} + 7 * 8], 0",
     "jnz 2f",
     "add rsp, {frame} - 8",
     ".cfi_def_cfa_offset 8",
@@ -70,6 +80,7 @@ global_asm!(
     ".cfi_startproc",
     "sub rsp, {frame} - 8",
     ".cfi_def_cfa_offset {frame}",
+    "each_vector save, 0, 1",
     "with_frame {leave}",
     "add rsp, {frame} - 8",
     ".cfi_def_cfa_offset 8",
@@ -108,6 +119,7 @@ global_asm!(
     ".cfi_endproc",
     "hotfix_board:",
     ".text",
+    uses_vectors = const offset_of!(Board, uses_vectors),
     general = const offset_of!(Frame, general),
     site = const offset_of!(Frame, site),
     frame = const size_of::<Frame>(),
@@ -126,6 +138,16 @@ pub fn tid(offset: u64) -> u32 {
     // SAFETY: hotfix found the id of one thread there, and libc lays out all its threads alike.
     unsafe { asm!("mov {:e}, fs:[{}]", out(reg) tid, in(reg) offset, options(readonly, nostack, preserves_flags)) };
     tid
+}
+
+/// Adds one, and gives the count before, for a counter that no other thread uses. If a signal handler gets in between,
+/// the total is still right; the two draw one number, and the reader counts the one that nobody drew as lost.
+#[inline(always)]
+pub fn count_alone(counter: &AtomicU64) -> u64 {
+    let before = counter.load(Ordering::Relaxed);
+    // SAFETY: it touches only the counter.
+    unsafe { asm!("add qword ptr [{}], 1", in(reg) counter, options(nostack)) };
+    before
 }
 
 /// Copies from an address that may be bad, up to the first page that cannot be read, and gives the count. Only

@@ -8,6 +8,7 @@ pub const STEPS: usize = 96;
 /// a word from the start of this, so the places of stack arguments follow [`RETURN_ADDRESS`].
 #[repr(C)]
 pub struct Frame {
+    /// Only those that can hold arguments, or at a return the result, are sure to be filled in.
     pub vectors: [[u64; 2]; 16],
     /// By DWARF number, up to `r11`.
     pub general: [u64; 12],
@@ -25,7 +26,7 @@ pub const KEPT: u32 = 1 << 24;
 pub fn place_of(register: u16) -> Option<u32> {
     match u32::from(register) {
         general @ 0..12 => Some(32 + general),
-        vector @ 17..33 => Some(2 * (vector - 17)),
+        vector @ 17..25 => Some(2 * (vector - 17)),
         _ => None,
     }
 }

@@ -1,6 +1,6 @@
 //! What happens to a call at its entry and at its return.
 
-use super::board::{Board, LANES, LARGEST_TREE, Lane, SESSIONS, Session, Site, Tree, Who, field};
+use super::board::{Board, LANES, LARGEST_TREE, Lane, OWNED_LANES, SESSIONS, Session, Site, Tree, Who, field};
 use super::filter::{DURATION, Values};
 use super::program::{Frame, KEPT, Probe, Step, role};
 use super::{histogram, machine, ring, ticks};
@@ -50,6 +50,20 @@ struct Call<'a> {
     record: &'a [AtomicU64],
 }
 
+/// Where a thread counts and records.
+struct Share<'a> {
+    lane: &'a Lane,
+    buffer: &'a [AtomicU64],
+    is_own: bool,
+}
+
+impl Share<'_> {
+    #[inline(always)]
+    fn count(&self, counter: &AtomicU64) -> u64 {
+        if self.is_own { machine::count_alone(counter) } else { counter.fetch_add(1, Relaxed) }
+    }
+}
+
 impl<'a> Call<'a> {
     #[inline(always)]
     fn new(board: &'a Board, slot: usize, frame: *const Frame) -> Option<Self> {
@@ -76,12 +90,12 @@ impl<'a> Call<'a> {
         self.begin(board, probe, who)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn begin(self, board: &Board, probe: &Probe, who: Who) -> Option<u64> {
         let link = if who.role == role::ENTRY { Some(0) } else { board.link(self.frame().return_address) };
         let claimed = link.and_then(|_| self.session.claim(self.frame().key()));
         let (Some(link), Some((record @ [key, who_word, start, end, ..], was_left))) = (link, claimed) else {
-            self.count(&self.lane().no_room);
+            self.count(|lane| &lane.no_room);
             return None;
         };
         if was_left {
@@ -111,7 +125,7 @@ impl<'a> Call<'a> {
         if probe.role == role::WATCH.into() && !probe.filter.needs_return() {
             self.push(record);
         } else {
-            self.count(&self.lane().unwound);
+            self.count(|lane| &lane.unwound);
         }
     }
 
@@ -127,7 +141,7 @@ impl<'a> Call<'a> {
         if who.role == role::ROOT {
             let tree = self.tree();
             if tree.tid.load(Relaxed) != who.tid.into() || tree.slot.load(Relaxed) != self.frame().slot() {
-                self.count(&self.lane().no_room);
+                self.count(|lane| &lane.no_room);
                 return None;
             }
             record.get(field::VALUES)?.store(tree.calls.load(Relaxed), Relaxed);
@@ -138,8 +152,9 @@ impl<'a> Call<'a> {
         }
         if who.role == role::MONITOR {
             let bin = usize::from(who.probe) * histogram::BINS + histogram::bin(self.duration);
-            if self.buffer().get(bin)?.fetch_add(1, Relaxed) == 0 {
-                self.lane().head.store(1, Relaxed);
+            let share = self.share();
+            if share.count(share.buffer.get(bin)?) == 0 {
+                share.lane.head.store(1, Relaxed);
             }
         } else {
             self.copy(probe.steps.get(probe.early as usize..probe.count as usize), record);
@@ -149,6 +164,7 @@ impl<'a> Call<'a> {
     }
 
     /// Whether the thread is within a traced call, which an exception or `longjmp` may have left.
+    #[cold]
     #[inline(never)]
     fn is_in_tree(self, board: &Board, role: u8) -> bool {
         let tree = self.tree();
@@ -177,6 +193,7 @@ impl<'a> Call<'a> {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn follow(self, step: &Step, record: &[AtomicU64]) -> Option<u64> {
         let (first, length) = (step.to as usize + 1, step.length as usize);
@@ -202,14 +219,15 @@ impl<'a> Call<'a> {
     #[inline(always)]
     fn take_token(self) -> bool {
         self.session.bucket.take() || {
-            self.count(&self.lane().over_budget);
+            self.count(|lane| &lane.over_budget);
             false
         }
     }
 
     #[inline(always)]
-    fn count(self, counter: &AtomicU64) {
-        if counter.fetch_add(1, Relaxed).is_multiple_of(1024) {
+    fn count(self, counter: impl Fn(&Lane) -> &AtomicU64) {
+        let share = self.share();
+        if share.count(counter(share.lane)).is_multiple_of(1024) {
             self.now();
         }
     }
@@ -228,7 +246,8 @@ impl<'a> Call<'a> {
     fn push(self, record: &[AtomicU64]) {
         // If the session has just fallen silent, the record's pointers were not followed.
         if self.is_armed() {
-            ring::push(&self.session.settings, &self.lane().head, self.buffer(), record);
+            let share = self.share();
+            ring::put(&self.session.settings, share.count(&share.lane.head), share.buffer, record);
         }
     }
 
@@ -249,13 +268,15 @@ impl<'a> Call<'a> {
     }
 
     #[inline(always)]
-    fn lane(self) -> &'a Lane {
-        &self.session.lanes[self.tid() as usize % LANES]
-    }
-
-    #[inline(always)]
-    fn buffer(self) -> &'a [AtomicU64] {
-        &self.session.buffers[self.tid() as usize % LANES].0
+    fn share(self) -> Share<'a> {
+        let (tid, Session { lanes, buffers, .. }) = (u64::from(self.tid()), self.session);
+        let owner = &lanes[tid as usize % OWNED_LANES].owner;
+        let is_own = match owner.load(Relaxed) {
+            0 => owner.compare_exchange(0, tid, Relaxed, Relaxed).is_ok(),
+            owner => owner == tid,
+        };
+        let index = (tid as usize % OWNED_LANES + if is_own { 0 } else { OWNED_LANES }) % LANES;
+        Share { lane: &lanes[index], buffer: &buffers[index].0, is_own }
     }
 
     #[inline(always)]

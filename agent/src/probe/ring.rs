@@ -8,10 +8,9 @@ use super::board::Settings;
 use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// Copies all but the first word of `record` into the ring that `head` counts and `buffer` holds.
+/// Copies all but the first word of `record` into the ring in `buffer`. The writer has drawn `number` from its head.
 #[inline]
-pub fn push(settings: &Settings, head: &AtomicU64, buffer: &[AtomicU64], record: &[AtomicU64]) {
-    let number = head.fetch_add(1, Relaxed);
+pub fn put(settings: &Settings, number: u64, buffer: &[AtomicU64], record: &[AtomicU64]) {
     let place = buffer.get(offset(settings, number)..).and_then(|tail| tail.split_first());
     let Some((first, rest)) = place else { return };
     let copy = |(to, from): (&AtomicU64, &AtomicU64)| {
@@ -31,7 +30,7 @@ pub fn offset(settings: &Settings, number: u64) -> usize {
 #[inline]
 fn seal(settings: &Settings, number: u64, words: impl Iterator<Item = u64>) -> u64 {
     let start = (settings.owner ^ number).wrapping_mul(SCATTER);
-    words.fold(start, |sum, word| (sum.rotate_left(29) ^ word).wrapping_mul(SCATTER))
+    words.fold(start, |sum, word| sum.rotate_left(29).wrapping_add(word.wrapping_mul(SCATTER)))
 }
 
 /// The reader's place in one ring. Every record that was begun is in the end either delivered or lost.
@@ -86,8 +85,8 @@ mod tests {
             let (mut cursor, mut delivered, mut last, mut spoilt) = (Cursor::default(), 0, None, 0);
             let mut write = |random: &mut fastrand::Rng| {
                 while random.u32(..100) < eagerness {
-                    let number = head.load(Relaxed);
-                    push(&SETTINGS, &head, &buffer, &[0, number, !number].map(AtomicU64::new));
+                    let number = head.fetch_add(1, Relaxed);
+                    put(&SETTINGS, number, &buffer, &[0, number, !number].map(AtomicU64::new));
                     // A writer that was held up for a lap, and now finishes.
                     if random.u8(..50) == 0 {
                         buffer[random.usize(..24)].store(random.u64(..), Relaxed);
@@ -117,8 +116,8 @@ mod tests {
 
     #[test]
     fn waits_for_a_record_that_is_being_written_and_rejects_an_earlier_sessions() {
-        let (head, buffer) = (AtomicU64::new(0), [0; 24].map(AtomicU64::new));
-        push(&Settings { owner: 6, ..SETTINGS }, &head, &buffer, &[0, 1, 2].map(AtomicU64::new));
+        let buffer = [0; 24].map(AtomicU64::new);
+        put(&Settings { owner: 6, ..SETTINGS }, 0, &buffer, &[0, 1, 2].map(AtomicU64::new));
         let (mut cursor, copy) = (Cursor::default(), [0, 1, 2].map(|word| buffer[word].load(Relaxed)));
         assert_eq!(cursor.advance(&SETTINGS, &copy, 1, 0), None);
         assert_eq!((cursor.advance(&SETTINGS, &copy, 1, 1), cursor.lost), (Some(false), 1));
