@@ -37,8 +37,8 @@ fn check_hazards(settings: &str) {
         interrupt(running).says("hit_");
     }
     let all = commands.map(|command| start(&target, command));
+    run(&target, "watch hit_sum --for 1ms").exits(3).says("4 commands");
     check_answers(&mut target, "all at once");
-    run(&target, "watch hit_sum").exits(3).says("4 commands");
     _ = all.map(interrupt);
     target.assert_footprint(&before);
 }
