@@ -121,7 +121,13 @@ impl<'a> Type<'a> {
     pub fn namer(self) -> Result<Option<Node<'a>>> {
         let mut typedef = None;
         let bare = self.peel(|node| typedef = Some(node).filter(|node| node.has(dw::DW_AT_name)).or(typedef))?;
-        Ok(bare.filter(|node| node.has(dw::DW_AT_name)).or(typedef))
+        let (Some(bare), Some(typedef)) = (bare, typedef) else { return Ok(bare.filter(|it| it.has(dw::DW_AT_name))) };
+        if bare.has(dw::DW_AT_name) {
+            return Ok(Some(bare));
+        }
+        // Any template that a lambda is passed to may have a typedef for it.
+        let holder = |node: Node| node.parent().map(|parent| parent.map(Node::tag));
+        Ok((holder(typedef)? == holder(bare)? || holder(bare)?.is_none()).then_some(typedef))
     }
 
     /// The name that [`Self::namer`] gives.

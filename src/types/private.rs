@@ -39,6 +39,8 @@ pub(super) struct Privacy<'a> {
     escaping: Option<FxHashSet<LocalType<'a>>>,
     /// The names of Rust's vtables, which say what type they erase.
     vtables: Vec<&'a str>,
+    /// The functions that define a callback which takes a `void *`.
+    with_callbacks: FxHashSet<&'a str>,
 }
 
 /// Whether a record is the state of an async function or a coroutine, which outlives calls by design.
@@ -71,7 +73,7 @@ impl<'a> Privacy<'a> {
         let names = changed.iter().flat_map(|(_, body)| &body.functions).map(|&function| function_name(function));
         let mut owners: FxHashSet<_> = names.collect::<Result<_>>()?;
         owners.extend(also_changed.iter().flat_map(|other| &other.owners));
-        Ok(Self { info, changed, owners, parts: FxHashMap::default(), escaping: None, vtables: Vec::new() })
+        Ok(Self { info, changed, owners, parts: FxHashMap::default(), escaping: None, vtables: Vec::new(), with_callbacks: FxHashSet::default() })
     }
 
     /// Whether `ty`, which may be a function's, is made from a local type that stays within a call.
@@ -85,13 +87,19 @@ impl<'a> Privacy<'a> {
         }
         for part in parts.iter() {
             let stays = self.owners.contains(part.owner)
+                && !self.with_callbacks.contains(part.owner)
                 && !self.escaping.as_ref().is_some_and(|escaping| escaping.contains(part))
                 && !self.vtables.iter().any(|vtable| vtable.contains(&part.name));
-            if stays && (part.is_closure || self.is_held_by_value(part)?) {
+            if stays && (part.is_closure || self.is_held_by_value(part)? && !self.is_named_outside(part)?) {
                 return Ok(true);
             }
         }
         Ok(false)
+    }
+
+    /// Whether only calls that start in replaced code can reach `function` with objects of local types.
+    pub fn admits_no_stray(&mut self, function: Node<'a>) -> Result<bool> {
+        Ok(self.local_parts(Type::at(function))?.is_empty() || self.is_confined(Type::at(function))?)
     }
 
     /// A pointer to a local struct may point anywhere, such as to what an earlier call left.
@@ -108,6 +116,26 @@ impl<'a> Privacy<'a> {
             }
         }
         Ok(is_held)
+    }
+
+    /// In Rust's DWARF a module looks like the function of the same name, but others can use its types.
+    fn is_named_outside(&mut self, wanted: &LocalType<'a>) -> Result<bool> {
+        let Some((namespace, _)) = bare_name(&wanted.name).rsplit_once("::") else { return Ok(false) };
+        for unit in self.units()? {
+            for function in self.info.functions_described_in(unit)? {
+                if function.language()? != Language::Rust || function.has(dw::DW_AT_abstract_origin) {
+                    continue;
+                }
+                let name = qualified_name(function)?;
+                if !name.contains('<') && !format!("{name}::").starts_with(&format!("{namespace}::")) {
+                    let own = Body::of(function)?.locals.into_iter().filter(|local| local.function == function);
+                    if self.parts_of_all(own.map(|local| local.ty))?.contains(wanted) {
+                        return Ok(true);
+                    }
+                }
+            }
+        }
+        Ok(false)
     }
 
     fn find_escapes(&mut self) -> Result<FxHashSet<LocalType<'a>>> {
@@ -145,13 +173,21 @@ impl<'a> Privacy<'a> {
         let given = self.parts_of_all(parameters.chain(environment(function)?))?;
         let returned = self.local_parts(signature.result)?;
         escaping.extend(returned.iter().filter(|part| part.owner == name && !given.contains(part)).cloned());
-        let lineage = function.lineage()?;
+        let (lineage, enclosing) = (function.lineage()?, function.enclosing()?);
+        // A callback for C, written inside a function, can cast its `void *` to any type in sight there.
+        let owners = enclosing.iter().copied().filter(|scope| scope.tag() == dw::DW_TAG_subprogram);
+        let takes_void = takes_void_pointer(&signature)?;
+        for owner in owners.clone().filter(|_| takes_void) {
+            self.with_callbacks.insert(function_name(owner)?);
+        }
         if lineage.iter().any(|&node| is_virtual(node)) {
             escaping.extend(given);
         } else if may_unerase(name, &signature)? {
             // Generic over the type, yet not given one: it takes the object out of untyped memory.
-            let mut generic: Vec<_> = template_arguments(function)?.into_iter().map(|(_, ty)| ty).collect();
-            generic.extend(function.enclosing()?.pop().filter(|scope| is_record(*scope)).map(Type::at));
+            let mut generic: Vec<_> = enclosing.last().copied().filter(|&it| is_record(it)).map(Type::at).into_iter().collect();
+            for holder in [function].into_iter().chain(owners.filter(|_| takes_void)) {
+                generic.extend(template_arguments(holder)?.into_iter().map(|(_, ty)| ty));
+            }
             escaping.extend(self.parts_of_all(generic.into_iter())?.into_iter().filter(|part| !given.contains(part)));
         }
         Ok(())
@@ -252,6 +288,15 @@ fn is_raw_pointer(ty: Type) -> Result<bool> {
 fn may_unerase(name: &str, signature: &Signature) -> Result<bool> {
     for parameter in &signature.parameters {
         if !name.starts_with("{closure") || is_raw_pointer(parameter.ty)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn takes_void_pointer(signature: &Signature) -> Result<bool> {
+    for parameter in &signature.parameters {
+        if matches!(parameter.ty.kind()?, Kind::Pointer(target) if target.bare()?.is_none()) {
             return Ok(true);
         }
     }

@@ -63,37 +63,44 @@ struct Judge<'r, 'a> {
     calls_may_mix: bool,
 }
 
-impl Judge<'_, '_> {
-    fn is_confined(&mut self, pair: PairId) -> Result<bool> {
-        if self.calls_may_mix {
-            return Ok(false);
+impl<'a> Judge<'_, 'a> {
+    /// `None` if no type counts as private.
+    fn sides(&mut self) -> Result<Option<&mut (Privacy<'a>, Privacy<'a>)>> {
+        if self.privacy.is_none() && !self.calls_may_mix {
+            let changed = self.reach.roots.iter().filter(|root| matches!(root.role, RootRole::Replaced | RootRole::Added));
+            let new = Privacy::new(self.reach.new, &changed.clone().map(|root| root.new).collect::<Vec<_>>(), None)?;
+            let old: Vec<_> = changed.filter_map(|root| root.old).collect();
+            self.privacy = Some((Privacy::new(self.reach.old, &old, Some(&new))?, new));
         }
-        let (old, new) = match &mut self.privacy {
-            Some(sides) => sides,
-            none => {
-                let changed =
-                    || self.reach.roots.iter().filter(|root| matches!(root.role, RootRole::Replaced | RootRole::Added));
-                let new = Privacy::new(self.reach.new, &changed().map(|root| root.new).collect::<Vec<_>>(), None)?;
-                let old: Vec<_> = changed().filter_map(|root| root.old).collect();
-                none.insert((Privacy::new(self.reach.old, &old, Some(&new))?, new))
-            }
-        };
-        let pair = &self.reach.graph.pairs[pair];
+        Ok(self.privacy.as_mut())
+    }
+
+    /// Whether a function, in both versions, is called only within a call of changed code.
+    fn is_confined(&mut self, signatures: PairId) -> Result<bool> {
+        let pair = &self.reach.graph.pairs[signatures];
+        let Some((old, new)) = self.sides()? else { return Ok(false) };
         Ok(new.is_confined(pair.new)? && old.is_confined(pair.old)?)
     }
 
-    /// Whether a pair is confined to calls, and so is every type that leads to it.
+    /// Whether a new type is confined to calls, as is every type that leads to it, and no function
+    /// that uses it can be handed an old object instead.
     fn is_excused(&mut self, pair: PairId) -> Result<bool> {
+        let reach = self.reach;
+        let Some((old, new)) = self.sides()? else { return Ok(false) };
         let (mut pending, mut seen) = (vec![pair], FxHashSet::from_iter([pair]));
         while let Some(pair) = pending.pop() {
-            if !self.is_confined(pair)? {
+            if !new.is_confined(reach.graph.pairs[pair].new)? {
                 return Ok(false);
             }
-            for &(source, _) in &self.reach.sources[&pair] {
+            for &(source, _) in &reach.sources[&pair] {
                 match source {
-                    Source::Root(root) if self.reach.roots[root].role == RootRole::Variable => return Ok(false),
-                    Source::Pair(holder) if seen.insert(holder) => pending.push(holder),
-                    _ => {}
+                    Source::Pair(holder) => pending.extend(seen.insert(holder).then_some(holder)),
+                    Source::Root(root) => {
+                        let Root { role, old: function, .. } = reach.roots[root];
+                        if role == RootRole::Variable || !function.map_or(Ok(true), |it| old.admits_no_stray(it))? {
+                            return Ok(false);
+                        }
+                    }
                 }
             }
         }

@@ -96,6 +96,18 @@ extern "C" long answer(long x) { return stored(x); }
 static auto adder(long a, long b) { return [OLD(a, b) NEW(b, a)](long x) { return x * a + b; }; }
 extern "C" long answer(long x) { return adder(x, 2)(3); }
 
+//= refuse lambda-behind-a-c-callback: captures
+//: flags -O0
+void (*callback)(void *);
+void *context;
+template <class F> void enrol(F f) { context = new F(f); callback = [](void *p) { (*static_cast<F *>(p))(); }; }
+long total;
+extern "C" long answer(long a, long b) { enrol([OLD(a, b) NEW(b, a)] { total += a - b; }); return total; }
+
+//= refuse thrown-type: Failure
+struct Failure { NEW(long line;) long code; };
+extern "C" long answer(long x) { if (x < 0) throw Failure{NEW(7,) x}; return x; }
+
 //= refuse class-described-in-another-file: Account
 struct Account { virtual ~Account(); NEW(long limit;) long balance; };
 #ifdef OTHER

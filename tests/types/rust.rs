@@ -100,6 +100,23 @@ pub struct Order { #[cfg(fix)] discount: i64, price: i64 }
 pub extern "C" fn cost(order: &Order) -> i64 { black_box(order).price + FIX }
 fn answer(_: i64) -> i64 { cost(black_box(unsafe { &std::mem::zeroed() })) }
 
+//= refuse module-named-like-a-function: Tally
+mod count { #[repr(C)] pub struct Tally { #[cfg(fix)] pub odd: i32, pub even: i32, #[cfg(not(fix))] pub odd: i32 } }
+#[inline(never)]
+fn even(tally: &count::Tally) -> i64 { tally.even.into() }
+#[inline(never)]
+fn count(x: i64) -> i64 { let tally = count::Tally { odd: 0, even: x as i32 }; even(black_box(&tally)) }
+#[inline(never)]
+fn answer(x: i64) -> i64 { count(x) + even(black_box(unsafe { &std::mem::zeroed() })) }
+
+//= refuse thread-captures-more: captures
+#[inline(never)]
+fn answer(x: i64) -> i64 {
+    let bias = black_box(2);
+    #[cfg(not(fix))] return std::thread::spawn(move || x).join().unwrap();
+    #[cfg(fix)] return std::thread::spawn(move || x + bias).join().unwrap();
+}
+
 //= accept closure-within-a-call
 #[inline(never)]
 fn answer(x: i64) -> i64 {
