@@ -3,11 +3,12 @@
 use super::link::Used;
 use super::select::Selection;
 use super::{Findings, Job, Study, listed};
-use crate::dwarf::{DebugFiles, Entity};
+use crate::dwarf::{Die, DebugFiles, Entity};
 use crate::program::{Id, Program};
 use crate::refusal::{Rule, Violation};
 use crate::types::{self, Touched};
 use anyhow::Result;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 const UNCHECKED: &str = "Or go on with --unchecked, at the risk of corrupting memory.";
 const BLIND: &str = "Without it, a changed layout or signature cannot be seen.";
@@ -79,10 +80,24 @@ pub fn check_types(study: &Study, selection: &Selection, used: &Used, findings: 
         added: entities(new, used.added.iter().filter(|&&id| new[id].class == crate::program::Class::Code))?,
         variables: pairs(&used.variables)?,
         declared: entities(old, used.declared.iter())?,
+        users: users(new, &changes, used)?,
         calls_may_mix: job.calls_may_mix,
     };
     findings.violations.extend(types::compare(old_debug, new_debug, &touched)?);
     Ok(())
+}
+
+/// A replaced function for each variable, so that a refusal can show the way from one to the other.
+fn users(new: &Program, changes: &[(Id, Id)], used: &Used) -> Result<FxHashMap<Die, String>> {
+    let mut unclaimed: FxHashSet<Id> = used.variables.iter().map(|&(_, id)| id).collect();
+    let mut users = FxHashMap::default();
+    for &(_, function) in changes {
+        let items = new.references(function).iter().filter_map(|reference| reference.item);
+        for variable in items.filter(|item| unclaimed.remove(item)) {
+            users.extend(new.entity(variable)?.map(|entity| (entity.die, new[function].name())));
+        }
+    }
+    Ok(users)
 }
 
 fn entities<'i>(program: &Program, ids: impl Iterator<Item = &'i Id>) -> Result<Vec<Entity>> {

@@ -156,6 +156,7 @@ impl Index {
                     let spans = node.spans()?;
                     ensure!(spans.len() <= MAX_PARTS, "a function has more than {MAX_PARTS} parts");
                     code.extend(spans.into_iter().map(|span| (span, node.offset)));
+                    ensure!(code.len() <= MAX_PARTS + node.offset as usize, "functions share their code without end");
                     self.note_function(node);
                 }
             }

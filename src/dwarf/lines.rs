@@ -3,10 +3,13 @@
 use super::unit::UnitRef;
 use super::{DebugInfo, Lazy, Reader, reader};
 use crate::address::{FileAddress, Span};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use gimli::{IncompleteLineProgram, constants as dw};
 use std::ops::Range;
 use std::path::Path;
+
+/// Each name repeats its folder, so the size of the table is no bound.
+const MAX_FILE_NAMES: usize = 16 << 20;
 
 /// From `address` on, the code belongs to this line. Several rows may share an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +62,13 @@ impl<'a> UnitRef<'a> {
                 let path = path.strip_prefix(".").unwrap_or(&path).to_string_lossy();
                 Some(path[..path.floor_char_boundary(libc::PATH_MAX as usize)].to_owned())
             });
-            Ok(names.collect())
+            let mut total = 0;
+            let within_limit = |name: Option<String>| {
+                total += name.as_ref().map_or(0, String::len);
+                ensure!(total <= MAX_FILE_NAMES, "a unit has more than {} MiB of file names", MAX_FILE_NAMES >> 20);
+                Ok(name)
+            };
+            names.map(within_limit).collect()
         })?;
         Ok(files.get(number as usize).and_then(Option::as_deref))
     }

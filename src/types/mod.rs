@@ -25,11 +25,12 @@ pub use digest::layout_digest;
 pub use model::{Array, Enumeration, Kind, Parameter, Scalar, ScalarClass, Signature, Type};
 pub use record::{Field, Layout, Record, Role, Variant};
 
-use crate::dwarf::{DebugInfo, Entity, Language, MAX_DEPTH};
+use crate::dwarf::{DebugInfo, Die, Entity, Language, MAX_DEPTH};
 use crate::refusal::Violation;
 use abi::{Call, Location, Passing};
 use anyhow::{Context, Result};
 use gimli::constants as dw;
+use rustc_hash::FxHashMap;
 
 /// What the new code can touch. Each pair is the old entity, then the new.
 #[derive(Clone, Debug, Default)]
@@ -44,6 +45,8 @@ pub struct Touched {
     pub variables: Vec<(Entity, Entity)>,
     /// Old functions and variables that new code uses, and the patch only declares.
     pub declared: Vec<Entity>,
+    /// For the new side of `variables`: the name of a replaced function that uses each.
+    pub users: FxHashMap<Die, String>,
     /// Whether calls in progress may go on into new code (`--allow-active`).
     pub calls_may_mix: bool,
 }
@@ -71,7 +74,7 @@ pub struct Returns {
 
 /// Every change of signature, variable type or layout that the new code would meet.
 pub fn compare(old: &DebugInfo, new: &DebugInfo, touched: &Touched) -> Result<Vec<Violation>> {
-    let compare = || report::violations(&reach::Reach::explore(old, new, touched)?, touched.calls_may_mix);
+    let compare = || report::violations(&reach::Reach::explore(old, new, touched)?, touched);
     compare().with_context(|| {
         let [old, new] = [old, new].map(|info| info.files().module().path().display());
         format!("cannot compare the debug info of {old} and {new}")

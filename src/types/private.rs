@@ -73,7 +73,15 @@ impl<'a> Privacy<'a> {
         let names = changed.iter().flat_map(|(_, body)| &body.functions).map(|&function| function_name(function));
         let mut owners: FxHashSet<_> = names.collect::<Result<_>>()?;
         owners.extend(also_changed.iter().flat_map(|other| &other.owners));
-        Ok(Self { info, changed, owners, parts: FxHashMap::default(), escaping: None, vtables: Vec::new(), with_callbacks: FxHashSet::default() })
+        Ok(Self {
+            info,
+            changed,
+            owners,
+            parts: FxHashMap::default(),
+            escaping: None,
+            vtables: Vec::new(),
+            with_callbacks: FxHashSet::default(),
+        })
     }
 
     /// Whether `ty`, which may be a function's, is made from a local type that stays within a call.
@@ -184,7 +192,8 @@ impl<'a> Privacy<'a> {
             escaping.extend(given);
         } else if may_unerase(name, &signature)? {
             // Generic over the type, yet not given one: it takes the object out of untyped memory.
-            let mut generic: Vec<_> = enclosing.last().copied().filter(|&it| is_record(it)).map(Type::at).into_iter().collect();
+            let mut generic: Vec<_> =
+                enclosing.last().copied().filter(|&it| is_record(it)).map(Type::at).into_iter().collect();
             for holder in [function].into_iter().chain(owners.filter(|_| takes_void)) {
                 generic.extend(template_arguments(holder)?.into_iter().map(|(_, ty)| ty));
             }

@@ -1,5 +1,6 @@
 //! Turns the differences that new code reaches into violations: the causes, each once.
 
+use super::Touched;
 use super::difference::{Aspect, Difference};
 use super::graph::{PairId, Via};
 use super::model::{Signature, Type};
@@ -13,8 +14,8 @@ use crate::refusal::{Comparison, Row, Rule, Violation};
 use anyhow::Result;
 use rustc_hash::FxHashSet;
 
-pub(super) fn violations(reach: &Reach, calls_may_mix: bool) -> Result<Vec<Violation>> {
-    let mut judge = Judge { reach, privacy: None, calls_may_mix };
+pub(super) fn violations(reach: &Reach, touched: &Touched) -> Result<Vec<Violation>> {
+    let mut judge = Judge { reach, privacy: None, calls_may_mix: touched.calls_may_mix };
     let mut violations = Vec::new();
     for root in &reach.roots {
         if root.retyped {
@@ -42,7 +43,7 @@ pub(super) fn violations(reach: &Reach, calls_may_mix: bool) -> Result<Vec<Viola
     // Only damaged DWARF has records that hold each other, and so no cause.
     let has_cause = !changed.iter().all(is_effect);
     for (pair, difference) in changed.into_iter().filter(|change| !(has_cause && is_effect(change))) {
-        violations.push(layout_violation(reach, pair, difference)?);
+        violations.push(layout_violation(reach, touched, pair, difference)?);
     }
     for &(function, class) in &reach.undescribed {
         violations.push(undescribed_violation(function, class)?);
@@ -67,7 +68,8 @@ impl<'a> Judge<'_, 'a> {
     /// `None` if no type counts as private.
     fn sides(&mut self) -> Result<Option<&mut (Privacy<'a>, Privacy<'a>)>> {
         if self.privacy.is_none() && !self.calls_may_mix {
-            let changed = self.reach.roots.iter().filter(|root| matches!(root.role, RootRole::Replaced | RootRole::Added));
+            let changed =
+                self.reach.roots.iter().filter(|root| matches!(root.role, RootRole::Replaced | RootRole::Added));
             let new = Privacy::new(self.reach.new, &changed.clone().map(|root| root.new).collect::<Vec<_>>(), None)?;
             let old: Vec<_> = changed.filter_map(|root| root.old).collect();
             self.privacy = Some((Privacy::new(self.reach.old, &old, Some(&new))?, new));
@@ -158,7 +160,7 @@ fn short_name(node: Node) -> Result<String> {
     })
 }
 
-fn layout_violation(reach: &Reach, id: PairId, difference: &Difference) -> Result<Violation> {
+fn layout_violation(reach: &Reach, touched: &Touched, id: PairId, difference: &Difference) -> Result<Violation> {
     let ty = reach.graph.pairs[id].new;
     let (root, steps) = path_to(reach, id);
     let start = short_name(root.new)?;
@@ -173,6 +175,7 @@ fn layout_violation(reach: &Reach, id: PairId, difference: &Difference) -> Resul
             Signature::of(root.new)?.call(&start)
         }
     };
+    path.splice(..0, touched.users.get(&root.new.entity()?.die).cloned());
     let (bare, namer) = (ty.bare()?, ty.namer()?);
     let is_generated = namer.and_then(Node::name).is_none_or(|name| name.starts_with('{'));
     let name = match namer.or(bare) {

@@ -100,7 +100,7 @@ struct node { struct edge *edges; long id; };
 struct edge { struct node *to; NEW(int weight;) struct edge *next; };
 long answer(struct node *node) { return node->id + FIX; }
 
-//= refuse through-a-global: limits high
+//= refuse through-a-global: limits high answer
 struct limits { OLD(long low, high;) NEW(long high, low;) } *limits;
 long answer(long x) { return x + limits->low; }
 
@@ -139,6 +139,19 @@ long answer(void *data) { return ((struct session *)data)->retries; }
 //= refuse through-a-cast-with-an-index: slot
 struct slot { long key; NEW(long hits;) };
 long answer(void *table, long index) { return ((struct slot *)table)[index].key; }
+
+//= refuse through-sizeof-alone: slot
+#include <stdlib.h>
+struct slot { long key; NEW(long hits[4];) };
+void *saved;
+long key(struct slot *slot) { return slot->key; }
+long answer(long x) { saved = calloc(x, sizeof(struct slot)); return 0; }
+
+//= refuse through-container-of: item
+#include <stddef.h>
+struct link { struct link *next; };
+struct item { long value; NEW(long extra;) struct link link; };
+long answer(struct link *link) { return ((struct item *)((char *)link - offsetof(struct item, link)))->value; }
 
 //= refuse through-a-new-type: session
 struct session { NEW(long flags;) long retries; };

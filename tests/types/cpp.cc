@@ -105,8 +105,18 @@ long total;
 extern "C" long answer(long a, long b) { enrol([OLD(a, b) NEW(b, a)] { total += a - b; }); return total; }
 
 //= refuse thrown-type: Failure
-struct Failure { NEW(long line;) long code; };
-extern "C" long answer(long x) { if (x < 0) throw Failure{NEW(7,) x}; return x; }
+struct Failure { NEW(long line = 7;) long code; Failure(long code) : code(code) {} };
+extern "C" long answer(long x) { if (x < 0) throw Failure(x); return x; }
+
+//= refuse through-a-cast-alone: Session
+struct Session { NEW(long flags;) long retries; };
+extern "C" long answer(void *data) { return static_cast<Session *>(data)->retries; }
+
+//= refuse through-new-alone: Session
+struct Session { NEW(long flags;) long retries; };
+void *saved;
+Session *unused;
+extern "C" long answer(long x) { saved = new Session{NEW(1,) x}; return 0; }
 
 //= refuse class-described-in-another-file: Account
 struct Account { virtual ~Account(); NEW(long limit;) long balance; };
