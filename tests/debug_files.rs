@@ -3,7 +3,7 @@
 
 mod common;
 
-use common::{Hotfix, hotfix, sh};
+use common::{Fixture, Hotfix, hotfix, sh};
 use hotfix::dwarf::{DebugFiles, DebugInfo, Search};
 use hotfix::elf::Binary;
 use std::io::{BufRead, BufReader, Write};
@@ -130,6 +130,20 @@ fn debug_file_option() {
 }
 
 #[test]
+fn a_running_target_takes_the_debug_file_option() {
+    let fixture = Fixture::c(
+        "//: prepare objcopy --only-keep-debug target ../elsewhere && strip target
+        static long calls;
+        long answer(long x) { return (calls += x) + 100 * FIX; }",
+    );
+    let mut target = fixture.start();
+    assert_eq!(target.ask(1), "1");
+    let attach = hotfix("attach --debug-file").arg(fixture.folder().join("elsewhere"));
+    attach.on(&target).arg(fixture.patch(1)).run().ok();
+    assert_eq!(target.ask(1), "102");
+}
+
+#[test]
 fn without_a_build_id_only_the_same_code_proves_a_debug_file() {
     let shop = Shop::stripped("gcc -Wl,--build-id=none");
     shop.is_understood_with(|command| command.arg("--debug-file").arg(shop.path("unstripped")));
@@ -213,7 +227,7 @@ fn dwz_within_a_file_and_across_files() {
         shop.is_understood();
         if !options.is_empty() {
             shop.sh("rm common.debug");
-            shop.check("1.so").run().exits(1).says("needs common.debug");
+            shop.check("1.so").run().exits(3).says("needs common.debug");
         }
     }
 }

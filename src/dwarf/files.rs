@@ -28,6 +28,8 @@ pub struct DebugFiles {
     separate: Option<Binary>,
     /// dwz's file of what several modules have in common.
     supplement: Option<Binary>,
+    /// Whether that file is needed, and missing.
+    is_incomplete: bool,
     root: Option<PathBuf>,
     passed_over: Vec<String>,
 }
@@ -35,8 +37,14 @@ pub struct DebugFiles {
 impl DebugFiles {
     pub fn find(module: &Binary, search: &Search) -> Result<Self> {
         let root = search.root.clone();
-        let mut files =
-            Self { module: module.clone(), separate: None, supplement: None, root, passed_over: Vec::new() };
+        let mut files = Self {
+            module: module.clone(),
+            separate: None,
+            supplement: None,
+            is_incomplete: false,
+            root,
+            passed_over: Vec::new(),
+        };
         if let Some(path) = &search.debug_file {
             let given = Binary::open(path)?;
             files.check_build(&given)?;
@@ -45,7 +53,7 @@ impl DebugFiles {
         } else if !has_dwarf(module) {
             files.separate = files.find_separate();
         }
-        files.supplement = files.find_supplement()?;
+        files.supplement = files.find_supplement();
         Ok(files)
     }
 
@@ -64,7 +72,7 @@ impl DebugFiles {
     }
 
     pub(super) fn with_dwarf(&self) -> Option<&Binary> {
-        Some(self.separate.as_ref().unwrap_or(&self.module)).filter(|binary| has_dwarf(binary))
+        Some(self.separate.as_ref().unwrap_or(&self.module)).filter(|binary| has_dwarf(binary) && !self.is_incomplete)
     }
 
     pub(super) fn supplement(&self) -> Option<&Binary> {
@@ -95,9 +103,9 @@ impl DebugFiles {
         })
     }
 
-    fn find_supplement(&mut self) -> Result<Option<Binary>> {
-        let Some(holder) = self.with_dwarf().cloned() else { return Ok(None) };
-        let Some((name, id)) = supplement_link(&holder) else { return Ok(None) };
+    fn find_supplement(&mut self) -> Option<Binary> {
+        let holder = self.with_dwarf()?.clone();
+        let (name, id) = supplement_link(&holder)?;
         // A link under /proc/PID/root cannot be resolved from here, but a path through it can be followed.
         let folders = holder.path().parent().map(PathBuf::from).into_iter().chain(folders_of(&holder));
         let paths = folders.map(|folder| folder.join(name)).chain(by_build_id(id)).collect();
@@ -107,14 +115,11 @@ impl DebugFiles {
             Ok(())
         });
         if found.is_none() {
-            bail!(
-                "the debug info in {} needs {}, which dwz split from it; install that file too{}",
-                holder.path().display(),
-                name.display(),
-                self.passed_over.iter().map(|reason| format!("; {reason}")).collect::<String>()
-            );
+            self.is_incomplete = true;
+            let (holder, name) = (holder.path().display(), name.display());
+            self.passed_over.push(format!("the debug info in {holder} needs {name}, which dwz split from it"));
         }
-        Ok(found)
+        found
     }
 
     /// The first of `paths` that `fits`, or else what a debuginfod server has for `id`.

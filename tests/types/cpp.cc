@@ -104,6 +104,24 @@ template <class F> void enrol(F f) { context = new F(f); callback = [](void *p) 
 long total;
 extern "C" long answer(long a, long b) { enrol([OLD(a, b) NEW(b, a)] { total += a - b; }); return total; }
 
+//= refuse coroutine-keeps-more: suspended
+//: cc g++
+//: flags -O2 -std=c++20
+#include <coroutine>
+struct Task {
+    struct promise_type {
+        Task get_return_object() { return {std::coroutine_handle<promise_type>::from_promise(*this)}; }
+        std::suspend_always initial_suspend() { return {}; }
+        std::suspend_always final_suspend() noexcept { return {}; }
+        void return_void() {}
+        void unhandled_exception() {}
+    };
+    std::coroutine_handle<> handle;
+};
+long total;
+Task work(long x) { NEW(long before = total;) co_await std::suspend_always{}; total += x NEW(+ before); }
+extern "C" long answer(long x) { work(x).handle.resume(); return total; }
+
 //= refuse thrown-type: Failure
 struct Failure { NEW(long line = 7;) long code; Failure(long code) : code(code) {} };
 extern "C" long answer(long x) { if (x < 0) throw Failure(x); return x; }
