@@ -7,8 +7,9 @@ use super::matching::Matching;
 use super::{edges, lines};
 use crate::address::{FileAddress, Span};
 use crate::bundle::Libraries;
-use crate::elf::Form;
+use crate::elf::{EncodedPointer, Form};
 use crate::plan::Reason;
+use crate::program::flow::Evidence;
 use crate::program::{Class, Id, Pointer, Program, Reference, Region, Route, Target, TlsVariable, Use, Word, names};
 use anyhow::Result;
 use rustc_hash::FxHashMap;
@@ -152,6 +153,11 @@ impl<'p, 'a> Diff<'p, 'a> {
             let at = old_span.start.offset(reference.at.since(new_span.start));
             while old_references.next_if(|other| other.at < at).is_some() {}
             let Some(other) = old_references.next_if(|other| other.at == at) else { return Ok(Some(Cause::Own)) };
+            let is_same_callee = || other.item.is_some_and(|callee| self.matching.new_of(callee) == reference.item);
+            if reference.is_branch() && reference.route != Route::Direct && reference.item.is_some() && is_same_callee()
+            {
+                continue;
+            }
             let targets = (old.target(other), new.target(reference));
             if !self.same_target(targets, reference.how)? && !self.same_edge(other, (new_id, reference))? {
                 return Ok(Some(Cause::Names(targets.0, targets.1)));
@@ -165,8 +171,15 @@ impl<'p, 'a> Diff<'p, 'a> {
             return Ok(false);
         }
         let Some(owner) = self.shared_owner(old.address, new.address)? else { return Ok(false) };
-        let used = edges::used_item(self.new, new.address, self.new.evidence(function, new));
-        Ok(used.is_none_or(|used| used == owner.1) && self.same_items(owner, Use::Address))
+        // To count a change as none is the worse mistake, so it takes some sign that the neighbour is meant.
+        let (program, evidence) = (self.new, self.new.evidence(function, new));
+        let is_meant = match edges::used_item(program, new.address, evidence) {
+            Some(used) => used == owner.1,
+            None if evidence == Evidence::Limit => true,
+            None if program.constant_at(program.target(new)).is_some() => false,
+            None => new.item.is_none() || program.users(owner.1).all(|user| user == function),
+        };
+        Ok(is_meant && self.same_items(owner, Use::Address))
     }
 
     /// Matched neighbours from which both addresses are the same distance, as the ends of an array are.
@@ -195,7 +208,11 @@ impl<'p, 'a> Diff<'p, 'a> {
                 return Ok(false);
             }
             for (&old, &new) in old.types.iter().zip(&new.types) {
-                if !self.same_word(&old.into(), &new.into())? {
+                // clang's slots for types have no symbols, so it is what they hold that counts.
+                let held = |program: &Program, pointer: EncodedPointer| {
+                    program.word_at(pointer.target).filter(|_| pointer.is_indirect).copied().unwrap_or(pointer.into())
+                };
+                if !self.same_word(&held(self.old, old), &held(self.new, new))? {
                     return Ok(false);
                 }
             }
@@ -240,7 +257,8 @@ impl<'p, 'a> Diff<'p, 'a> {
             return Ok(true);
         }
         let (Pointer::Address(old), Pointer::Address(new)) = (old.pointer, new.pointer) else { return Ok(false) };
-        Ok(self.shared_owner(old, new)?.is_some_and(|owner| self.same_items(owner, Use::Address)))
+        let is_end = |&(_, id): &(Id, Id)| self.new[id].class == Class::Variable && self.new[id].span.end == new;
+        Ok(self.shared_owner(old, new)?.filter(is_end).is_some())
     }
 
     fn same_target(&mut self, targets: (Target, Target), how: Use) -> Result<bool> {
@@ -303,18 +321,18 @@ impl<'p, 'a> Diff<'p, 'a> {
             Node::Items(_, id) => Some(id),
             Node::Bytes(..) => None,
         });
-        let named = match targets {
-            (Target::Item(a, a_offset), Target::Item(b, b_offset)) if a_offset == b_offset => Some((a, b)),
-            _ => None,
-        };
-        let spans = match (how, named) {
+        // Programs compare the addresses of their named constants, so all users must agree on which one they have.
+        let (old_item, new_item) = (targets.0.item(), targets.1.item());
+        let is_counterpart = new_item.is_some() && old_item.and_then(|id| self.matching.new_of(id)) == new_item;
+        let has_identity =
+            |program: &Program, id: Option<Id>| id.is_some_and(|id| names::has_identity(program[id].symbol()));
+        let spans = match (how, targets) {
             (Use::Access(width), _) => (Span::new(old, width.into()), Span::new(new, width.into())),
-            (_, Some((a, b))) => {
-                // Two constants with names of their own may be told apart by address, whatever they hold.
-                let is_another = self.matching.new_of(a).is_some_and(|counterpart| counterpart != b)
-                    && self.matching.old_of(b).is_some()
-                    && !names::is_positional(self.new[b].symbol());
-                return !is_another && self.depend_on(Node::Items(a, b));
+            _ if !is_counterpart && (has_identity(self.old, old_item) || has_identity(self.new, new_item)) => {
+                return false;
+            }
+            (_, (Target::Item(a, a_offset), Target::Item(b, b_offset))) if a_offset == b_offset => {
+                return self.depend_on(Node::Items(a, b));
             }
             _ => (self.old.constant_extent(old, in_rust), self.new.constant_extent(new, in_rust)),
         };

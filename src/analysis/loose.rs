@@ -23,23 +23,29 @@ pub fn is_same(study: &Study, (old_id, new_id): (Id, Id), cause: Cause) -> Resul
     let outline = |program: &Program, id| Outline::of(program, &[&[id][..], &program.parts(id)].concat());
     let (before, after) = (outline(old, old_id), outline(new, new_id));
     Ok(if study.kind == Kind::Rebuild || has_same_flags(study, old_id, new_id)? {
-        has_reason_to_differ(study, old_id, new_id) && before == after
+        let is_llvm = new.unit(new_id)?.is_some_and(|unit| unit.optimised && !source::is_gcc(&unit));
+        before == after && has_reason_to_differ(study, (old_id, new_id), is_llvm)
     } else {
         (before.calls, before.strings) == (after.calls, after.strings)
     })
 }
 
-/// With the same flags, the same source compiles differently only if it learns something else of a callee's
-/// registers, or must reach its variables in another way.
-fn has_reason_to_differ(study: &Study, old_id: Id, new_id: Id) -> bool {
+/// With the same flags, the same source compiles differently only if it learns something else of a callee,
+/// or must reach its variables in another way.
+fn has_reason_to_differ(study: &Study, (old_id, new_id): (Id, Id), is_llvm: bool) -> bool {
     let Study { old, new, kind, .. } = study;
     let known_callees = |program: &Program, id| {
         let calls = program.references(id).iter().filter(|call| call.is_branch() && call.route == Route::Direct);
-        let callees = calls.filter_map(|call| call.item).filter(|_| !program.is_rust(Some(id)));
+        let callees = calls.filter_map(|call| call.item).filter(|_| !is_llvm);
         callees.map(|callee| registers::clobbered(program, callee)).filter(|set| !set.is_all()).collect::<Vec<_>>()
     };
     let uses_got = new.references(new_id).iter().any(|reference| reference.route == Route::Slot);
-    *kind != Kind::Rebuild && (uses_got || old.binary.is_fixed_address())
+    // LLVM infers a callee's effects instead, such as whether it can unwind.
+    let is_changed = |id: Id| study.matching.old_of(id).is_some_and(|other| study.diff.cause(other, id).is_some());
+    let calls_a_change =
+        new.references(new_id).iter().any(|call| call.is_branch() && call.item.is_some_and(is_changed));
+    is_llvm && calls_a_change
+        || *kind != Kind::Rebuild && (uses_got || old.binary.is_fixed_address())
         || known_callees(old, old_id) != known_callees(new, new_id)
 }
 

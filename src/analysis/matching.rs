@@ -157,8 +157,8 @@ impl<'a> Matcher<'_, 'a> {
                 users.sort_unstable();
                 Ok((names::without_number(member.symbol.name), member.symbol.file, users))
             })?;
-            // What is left of numbered constants compares by content.
-            if class == Class::Constant { Group::default() } else { rest }
+            // What is left of the compiler's own constants compares by content.
+            if class == Class::Constant && !rest.any_name(names::has_identity) { Group::default() } else { rest }
         } else {
             group
         };
@@ -179,7 +179,7 @@ impl<'a> Matcher<'_, 'a> {
             members.iter().try_fold(true, |all, member| Ok(all && program.entity(member.id)?.is_some()))
         };
         // A C++ symbol already spells out its scope.
-        let use_scope = (is_rust || !group.any_name(|name| name.starts_with("_Z")))
+        let use_scope = (is_rust || !group.any_name(|name| name.starts_with("_Z") || name.starts_with("_GLOBAL__")))
             && described(self.old, &group.olds)?
             && described(self.new, &group.news)?;
         let identity = |program: &Program, member: Member| {
@@ -384,6 +384,11 @@ fn source_name(entity: &Entity) -> String {
 
 /// Equal for functions that have the same instructions and use the same names.
 pub fn shape(program: &Program, id: Id) -> u64 {
+    shape_within(program, id, &mut 64)
+}
+
+/// The wrappers of two closures differ only in the closure that they end up calling, so such callees count too.
+fn shape_within(program: &Program, id: Id, budget: &mut u32) -> u64 {
     let (span, mut hasher) = (program[id].span, FxHasher::default());
     let (bytes, mut from) = (program.bytes(span), 0);
     for reference in program.references(id) {
@@ -391,6 +396,12 @@ pub fn shape(program: &Program, id: Id) -> u64 {
         bytes.get(from..field).hash(&mut hasher);
         from = field + reference.form.width() as usize;
         match program.target(reference) {
+            Target::Item(to, 0)
+                if *budget > 0 && reference.is_branch() && names::is_positional(program[to].symbol()) =>
+            {
+                *budget -= 1;
+                shape_within(program, to, budget).hash(&mut hasher)
+            }
             Target::Item(to, _) => names::stem(program[to].symbol(), true).hash(&mut hasher),
             Target::Import(symbol, _) => program.import_name(symbol).hash(&mut hasher),
             Target::Unnamed(address) if program.word_at(address).is_none() => {

@@ -114,7 +114,7 @@ impl Selection {
             doubtful.into_iter().filter(|&id| study.kind == Kind::Rebuild || self.replaces(id) || is_closure(old, id))
         {
             let is_unsettled = self.replaces(id) || matching.new_of(id).is_none() && wishes.allow(id);
-            if is_unsettled && old.is_address_taken(id) {
+            if is_unsettled && may_be_held(study, id) {
                 let name = old[id].name();
                 let violation = Violation::new(Rule::Ambiguous, &name, format!("leaves open which function `{name}` has become"))
                     .at(old.place(id)?)
@@ -158,6 +158,18 @@ impl Selection {
     }
 }
 
+/// Whether the process may hold a pointer to doubtful function `id`, or to a doubtful wrapper of it.
+fn may_be_held(study: &Study, id: Id) -> bool {
+    let (mut work, mut seen) = (vec![id], FxHashSet::from_iter([id]));
+    while let Some(id) = work.pop() {
+        if study.old.is_address_taken(id) {
+            return true;
+        }
+        work.extend(study.old.users(id).filter(|user| study.matching.doubtful.contains(user) && seen.insert(*user)));
+    }
+    false
+}
+
 fn is_closure(program: &Program, id: Id) -> bool {
     names::is_positional(program[id].symbol())
 }
@@ -186,6 +198,9 @@ fn changed_main(study: &Study, old_id: Id, new_id: Id) -> Result<Violation> {
     let mut advice = format!("Move the fix into a function that it calls, or leave it as it is with --skip {name}.");
     if let Some(command) = loose::compile_line(study, old_id)? {
         advice += &format!(" If you did not edit it, compile as the program was: {command}");
+    }
+    if study.old.is_rust(Some(old_id)) {
+        advice += " If you did not edit it, keep the package's version number: a new one changes what rustc inlines.";
     }
     let reason =
         study.diff.cause(old_id, new_id).filter(|&cause| cause != Cause::Own).map(|cause| study.diff.reason(cause));

@@ -20,6 +20,24 @@ pub enum Evidence {
     None,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Operand {
+    Register(Register),
+    Stack(Register, u64),
+    Other,
+}
+
+fn operand(instruction: &Instruction, index: u32) -> Operand {
+    match instruction.op_kind(index) {
+        _ if index >= instruction.op_count() => Operand::Other,
+        OpKind::Register => Operand::Register(instruction.op_register(index)),
+        OpKind::Memory if is_on_stack(instruction) => {
+            Operand::Stack(instruction.memory_base(), instruction.memory_displacement64())
+        }
+        _ => Operand::Other,
+    }
+}
+
 const ARGUMENTS: [Register; 6] =
     [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
 
@@ -33,7 +51,7 @@ impl Program<'_> {
             reference.at.0 + reference.form.width() == load.next_ip() && !load.is_ip_rel_memory_operand();
         match load.mnemonic() {
             _ if load.memory_index() != Register::None => Evidence::Indexed,
-            Mnemonic::Cmp if self.is_stepped(id, load.op0_register()) => Evidence::Limit,
+            Mnemonic::Cmp if self.is_stepped(id, operand(&load, 0)) => Evidence::Limit,
             Mnemonic::Mov if is_immediate && load.op0_kind() == OpKind::Memory && !is_on_stack(&load) => {
                 Evidence::Stored
             }
@@ -45,18 +63,23 @@ impl Program<'_> {
     }
 
     fn follow_registers(&self, id: Id, start: FileAddress, mut holders: Vec<Register>, depth: u32) -> Evidence {
-        let mut factory = InstructionInfoFactory::new();
+        // Unoptimised code passes every value through its stack frame.
+        let (mut factory, mut spills) = (InstructionInfoFactory::new(), Vec::new());
         for instruction in self.instructions(Span { start, end: self[id].span.end }).take(96) {
             if let Some(evidence) = self.use_of(id, &instruction, &holders, depth) {
                 return evidence;
             }
             let is_move = matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Movq);
-            let copied = is_move && holders.contains(&instruction.op1_register().full_register());
+            let is_reload = spills.contains(&operand(&instruction, 1));
+            let copied = is_move && (is_reload || holders.contains(&instruction.op1_register().full_register()));
+            spills.retain(|&spill| spill != operand(&instruction, 0));
             for used in factory.info(&instruction).used_registers().iter().filter(|used| is_write(used.access())) {
                 holders.retain(|&holder| holder != used.register().full_register());
             }
             if copied && instruction.op0_kind() == OpKind::Register {
                 holders.push(instruction.op0_register().full_register());
+            } else if copied && is_on_stack(&instruction) {
+                spills.push(operand(&instruction, 0));
             }
             match instruction.flow_control() {
                 FlowControl::Next | FlowControl::ConditionalBranch => {}
@@ -78,8 +101,8 @@ impl Program<'_> {
             Mnemonic::Nop => return None,
             _ if holds(base) && index == Register::None => Evidence::Offset(displacement),
             _ if holds(base) || holds(index) => Evidence::Indexed,
-            Mnemonic::Cmp if holds(first) && self.is_stepped(id, second) => Evidence::Limit,
-            Mnemonic::Cmp if holds(second) && self.is_stepped(id, first) => Evidence::Limit,
+            Mnemonic::Cmp if holds(first) && self.is_stepped(id, operand(instruction, 1)) => Evidence::Limit,
+            Mnemonic::Cmp if holds(second) && self.is_stepped(id, operand(instruction, 0)) => Evidence::Limit,
             Mnemonic::Sub if holds(first) => Evidence::Limit,
             Mnemonic::Add if holds(first) || holds(second) => Evidence::Indexed,
             _ if holds(second) && instruction.op0_kind() == OpKind::Memory && !is_on_stack(instruction) => {
@@ -102,15 +125,15 @@ impl Program<'_> {
         })
     }
 
-    /// Whether function `id` adds a constant to `register`, as a loop does to its pointer.
-    fn is_stepped(&self, id: Id, register: Register) -> bool {
-        register != Register::None
+    /// Whether function `id` adds a constant to `place`, as a loop does to its pointer.
+    fn is_stepped(&self, id: Id, place: Operand) -> bool {
+        place != Operand::Other
             && self.instructions(self[id].span).any(|instruction| {
                 let is_step = match instruction.mnemonic() {
                     Mnemonic::Add | Mnemonic::Sub => instruction.try_immediate(1).is_ok(),
                     mnemonic => matches!(mnemonic, Mnemonic::Inc | Mnemonic::Dec),
                 };
-                is_step && instruction.op0_register() == register
+                is_step && operand(&instruction, 0) == place
             })
     }
 

@@ -1,12 +1,11 @@
 //! The functions, constants and variables of a binary.
 
-use super::{Program, TLS_BASE};
+use super::{Placed, Program, TLS_BASE};
 use crate::address::{FileAddress, Span};
 use crate::elf::{Binary, Relocation, Symbol, SymbolKind, demangle};
 use goblin::elf::reloc::R_X86_64_COPY;
 use goblin::elf::section_header::{SHF_ALLOC, SHF_EXECINSTR, SHF_TLS, SHF_WRITE};
 use rustc_hash::FxHashMap;
-use std::ops::Range;
 
 /// An item of one program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -43,7 +42,12 @@ pub struct Item<'a> {
     pub class: Class,
     /// Its names, the most public first. Code that only has an unwind record has none.
     pub symbols: &'a [Symbol<'a>],
-    pub(super) references: Range<u32>,
+}
+
+impl Placed for Item<'_> {
+    fn address(&self) -> FileAddress {
+        self.span.start
+    }
 }
 
 impl<'a> Item<'a> {
@@ -112,12 +116,12 @@ pub(super) fn collect<'a>(program: &Program<'a>, relocations: &[Relocation]) -> 
                 _ => Class::Constant,
             }
         };
-        Some(Item { span, class, symbols, references: 0..0 })
+        Some(Item { span, class, symbols })
     });
     let unnamed = program.frames.iter().filter_map(|frame| {
         let (section, _) = program.region(frame.code.start).filter(|(_, region)| *region == Region::Code)?;
         let span = Span { end: frame.code.end.min(section.end), ..frame.code };
-        Some(Item { span, class: Class::Code, symbols: &[], references: 0..0 })
+        Some(Item { span, class: Class::Code, symbols: &[] })
     });
     let mut items: Vec<_> = named.chain(unnamed).filter(|item| !item.span.is_empty()).collect();
     items.sort_by_key(|item| item.span.start);

@@ -6,6 +6,7 @@ pub mod names;
 mod original;
 mod pointers;
 mod scan;
+mod sorted;
 pub mod source;
 
 pub use items::{Class, Id, Item, Region};
@@ -19,6 +20,7 @@ use crate::elf::{self, Binary, Dynamic, ExceptionTable, Frame, Reach, Symbol, Sy
 use anyhow::{Context, Result};
 use iced_x86::{Decoder, DecoderOptions, Instruction};
 use rustc_hash::FxHashMap;
+use sorted::{Placed, Sorted};
 use std::sync::OnceLock;
 
 /// Thread-locals get addresses from here up, so that they can be items like any other.
@@ -29,16 +31,17 @@ pub struct Program<'a> {
     pub dynamic: Dynamic<'a>,
     pub symbols: &'a Symbols<'a>,
     pub debug: Option<&'a DebugInfo>,
-    frames: Vec<Frame>,
+    frames: Sorted<Frame>,
     regions: Vec<(Span, Region)>,
-    /// Sorted and disjoint.
-    items: Vec<Item<'a>>,
-    /// Sorted by place.
-    words: Vec<Word>,
+    /// Disjoint.
+    items: Sorted<Item<'a>>,
+    words: Sorted<Word>,
     /// Sorted by place.
     references: Vec<Reference>,
-    /// Sorted places at which an unnamed constant may end.
-    boundaries: Vec<FileAddress>,
+    /// Where each item's references start, and the last one's end.
+    first_references: Vec<u32>,
+    /// Places at which an unnamed constant may end.
+    boundaries: Sorted<FileAddress>,
     /// The index of each name that the loader can see.
     dynamic_names: FxHashMap<&'a str, u32>,
     mostly_rust: bool,
@@ -90,19 +93,20 @@ impl<'a> Program<'a> {
             dynamic,
             symbols,
             debug,
-            frames,
-            items: Vec::new(),
-            words: Vec::new(),
+            frames: Sorted::new(frames),
+            items: Sorted::default(),
+            words: Sorted::default(),
+            first_references: Vec::new(),
             references: Vec::new(),
-            boundaries: Vec::new(),
+            boundaries: Sorted::default(),
             mostly_rust: 2 * functions().filter(|symbol| names::is_rust(symbol.name)).count() > functions().count(),
             users: OnceLock::new(),
             holders: OnceLock::new(),
             by_name: OnceLock::new(),
         };
         let relocations = Dynamic::relocations(binary);
-        program.items = items::collect(&program, &relocations);
-        program.words = pointers::collect(&program, &relocations);
+        program.items = Sorted::new(items::collect(&program, &relocations));
+        program.words = Sorted::new(pointers::collect(&program, &relocations));
         scan::run(&mut program);
         Ok(program)
     }
@@ -116,14 +120,14 @@ impl<'a> Program<'a> {
     }
 
     pub fn item_at(&self, address: FileAddress) -> Option<Id> {
-        let index = self.items.partition_point(|item| item.span.start <= address).checked_sub(1)?;
+        let index = self.items.up_to(address).checked_sub(1)?;
         self.items[index].span.contains(address).then_some(Id(index as u32))
     }
 
     /// The items that overlap `span`.
     pub fn items_in(&self, span: Span) -> impl Iterator<Item = Id> + use<> {
-        let first = self.items.partition_point(|item| item.span.end <= span.start);
-        (first as u32..self.items.partition_point(|item| item.span.start < span.end) as u32).map(Id)
+        let first = self.item_at(span.start).map_or(self.items.before(span.start), Id::index);
+        (first as u32..self.items.before(span.end) as u32).map(Id)
     }
 
     /// The items that have a symbol called exactly `name`.
@@ -178,13 +182,12 @@ impl<'a> Program<'a> {
 
     /// The references that an item's instructions make.
     pub fn references(&self, id: Id) -> &[Reference] {
-        &self.references[self[id].references.start as usize..self[id].references.end as usize]
+        &self.references[self.first_references[id.index()] as usize..self.first_references[id.index() + 1] as usize]
     }
 
     /// The pointers that data holds in `span`.
     pub fn words(&self, span: Span) -> &[Word] {
-        let tail = &self.words[self.words.partition_point(|word| word.at < span.start)..];
-        &tail[..tail.partition_point(|word| word.at < span.end)]
+        self.words.within(span)
     }
 
     pub fn all_words(&self) -> &[Word] {
@@ -192,13 +195,13 @@ impl<'a> Program<'a> {
     }
 
     pub fn word_at(&self, at: FileAddress) -> Option<&Word> {
-        self.words(Span::new(at, 1)).first()
+        self.words.at(at)
     }
 
     /// From `start` to the next place where another constant may begin.
     pub fn extent(&self, start: FileAddress) -> Span {
         let limit = self.region(start).map_or(start, |(section, _)| section.end);
-        let next = self.boundaries.get(self.boundaries.partition_point(|&boundary| boundary <= start));
+        let next = self.boundaries.get(self.boundaries.up_to(start));
         Span { start, end: next.map_or(limit, |&next| next.min(limit)) }
     }
 
@@ -240,8 +243,7 @@ impl<'a> Program<'a> {
     }
 
     pub fn frames_in(&self, span: Span) -> &[Frame] {
-        let tail = &self.frames[self.frames.partition_point(|frame| frame.code.start < span.start)..];
-        &tail[..tail.partition_point(|frame| frame.code.start < span.end)]
+        self.frames.within(span)
     }
 
     pub fn exception_tables(&self, id: Id) -> Result<Vec<ExceptionTable>> {
@@ -318,6 +320,12 @@ impl<'a> std::ops::Index<Id> for Program<'a> {
 
     fn index(&self, id: Id) -> &Item<'a> {
         &self.items[id.index()]
+    }
+}
+
+impl Placed for Frame {
+    fn address(&self) -> FileAddress {
+        self.code.start
     }
 }
 

@@ -24,12 +24,13 @@ pub fn base(name: &str) -> &str {
 
 /// Where the `17h…E` of a Rust symbol starts.
 fn rust_hash(name: &str) -> Option<usize> {
-    let bytes = name.as_bytes();
+    let bytes = name.strip_prefix("_ZN").map(|_| name.as_bytes())?;
     let is_hash = |end: usize| {
         let tail = &bytes[end.checked_sub(19)?..end];
         (tail.starts_with(b"17h") && tail[3..].iter().all(u8::is_ascii_hexdigit)).then_some(end - 19)
     };
-    memchr::memrchr_iter(b'E', bytes).filter(|_| name.starts_with("_ZN")).take(4).find_map(is_hash)
+    // Suffixes have no capital E.
+    is_hash(memchr::memrchr(b'E', bytes)?)
 }
 
 pub fn is_rust(name: &str) -> bool {
@@ -40,6 +41,12 @@ pub fn is_rust(name: &str) -> bool {
 /// Whether the compiler made the name up for an unnamed constant. Only some builds keep these.
 pub fn is_label(name: &str) -> bool {
     [".L", ".str", "anon.", "GCC_except_table"].iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// Whether a constant of this name is the programmer's own object, whose address may mean something.
+pub fn has_identity(name: &str) -> bool {
+    let made_up = ["__", "CSWTCH.", "switch.table.", "reltable.", "constinit", "C.", "._", "DW.ref.", "_ZT", "str."];
+    !made_up.iter().any(|prefix| name.starts_with(prefix)) && !name.contains("__func__") && !name.contains("FUNCTION__")
 }
 
 fn is_number(text: &str) -> bool {

@@ -1,6 +1,6 @@
 //! The pointers that data holds, and what addresses name.
 
-use super::{Class, Program, Reference, Region, Route, TLS_BASE, Target, TlsVariable};
+use super::{Class, Placed, Program, Reference, Region, Route, TLS_BASE, Target, TlsVariable};
 use crate::address::{FileAddress, Span};
 use crate::elf::{self, Form, Relocation, SymbolKind};
 use goblin::elf::reloc::*;
@@ -46,6 +46,12 @@ pub enum TlsModel {
 impl Word {
     pub fn new(at: FileAddress, form: Form, target: FileAddress) -> Self {
         Self { at, form, pointer: Pointer::Address(target), symbol: 0, lazy: false, guessed: false }
+    }
+}
+
+impl Placed for Word {
+    fn address(&self) -> FileAddress {
+        self.at
     }
 }
 

@@ -1,6 +1,6 @@
 //! Finds every address that instructions hold.
 
-use super::{Class, Id, Pointer, Program, Region, Target, Word};
+use super::{Class, Id, Pointer, Program, Region, Sorted, Target, Word};
 use crate::address::{FileAddress, Span};
 use crate::elf::{self, Form};
 use goblin::elf::reloc::{R_X86_64_32, R_X86_64_32S, R_X86_64_64};
@@ -70,28 +70,25 @@ pub(super) fn run(program: &mut Program) {
     });
     let mut scanner =
         Scanner { program, absolute, stubs: FxHashMap::default(), references: Vec::new(), tables: Vec::new() };
-    let ranges: Vec<_> = program.ids().map(|id| scanner.scan(id)).collect();
+    let firsts = [0].into_iter().chain(program.ids().map(|id| scanner.scan(id))).collect();
     let Scanner { references, tables, .. } = scanner;
-    program.items.iter_mut().zip(ranges).for_each(|(item, range)| item.references = range);
-    program.references = references;
-    program.boundaries = boundaries(program);
+    (program.references, program.first_references) = (references, firsts);
+    program.boundaries = Sorted::new(boundaries(program));
 
     let tables = super::sorted(tables.into_iter());
     let each_once = tables.chunk_by(|a, b| a.0 == b.0).map(|users| users[0]);
     let entries: Vec<_> = each_once.flat_map(|(start, user)| table_entries(program, start, user)).collect();
     program.boundaries.extend(entries.iter().filter_map(|word| constant_address(program, word)).collect::<Vec<_>>());
-    program.boundaries.sort();
     program.words.extend(entries);
-    program.words.sort_by_key(|word| word.at);
 }
 
 impl Scanner<'_, '_> {
-    fn scan(&mut self, id: Id) -> std::ops::Range<u32> {
-        let first = self.references.len();
+    /// Returns how many references there are now.
+    fn scan(&mut self, id: Id) -> u32 {
         if self.program[id].class == Class::Code {
             self.scan_code(id);
         }
-        first as u32..self.references.len() as u32
+        self.references.len() as u32
     }
 
     fn scan_code(&mut self, id: Id) {
@@ -219,7 +216,6 @@ fn boundaries(program: &Program) -> Vec<FileAddress> {
     };
     let own: Vec<_> = read.iter().filter(is_own).collect();
     starts.extend(own);
-    starts.sort();
     starts
 }
 

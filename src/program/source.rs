@@ -41,7 +41,8 @@ impl Program<'_> {
     pub fn stride(&self, id: Id) -> Result<Option<u64>> {
         match self.entity(id)? {
             Some(variable) => self.ask(|debug| types::array_stride(debug, &variable)),
-            None => Ok((self[id].span.len() > 8).then_some(8)),
+            // C++'s type information is the one large thing without a description that is sure to be no array.
+            None => Ok((self[id].span.len() > 8 && !self[id].symbol().starts_with("_ZTI")).then_some(8)),
         }
     }
 }

@@ -64,7 +64,7 @@ impl Linker<'_, '_, '_> {
             targets.any(|target| matches!(target, Target::Item(to, 1..) if new[to].class == Class::Code))
         };
         let is_own = new[id].class == Class::Constant && (self.study.diff.cause(old_id, id).is_some() || has_labels());
-        (!is_own).then_some(old_id)
+        (!is_own && !self.copies.contains(&id)).then_some(old_id)
     }
 
     /// The address of `offset` bytes into item `id`.

@@ -6,9 +6,10 @@ use crate::analysis::diff::is_text;
 use crate::analysis::{edges, listed};
 use crate::plan::Value;
 use crate::program::flow::Evidence;
-use crate::program::{Class, Id, Pointer, Reference, Route, Use};
+use crate::program::{Class, Id, Pointer, Reference, Region, Route, Use};
 use crate::refusal::Rule;
 use anyhow::Result;
+use rustc_hash::FxHashSet;
 
 /// An item that an address may be for; `None` is the unnamed constant that holds it.
 type Reading = Option<Id>;
@@ -24,12 +25,7 @@ impl Linker<'_, '_, '_> {
             }
             return self.take(Some(function), reference.item, address);
         }
-        let readings = self.readings(address)?;
-        let chosen = match readings[..] {
-            [] => Some(None),
-            [only] => Some(only),
-            _ => self.decide(function, reference, &readings),
-        };
+        let (readings, chosen) = self.choose(function, reference)?;
         match chosen {
             Some(None) => match self.old_string(function, reference) {
                 Some(string) => Ok(string),
@@ -38,6 +34,43 @@ impl Linker<'_, '_, '_> {
             Some(reading) => self.take(Some(function), reading, address),
             None => self.undecided(&readings, address),
         }
+    }
+
+    fn choose(&self, function: Id, reference: &Reference) -> Result<(Vec<Reading>, Option<Reading>)> {
+        let readings = self.readings(reference.address)?;
+        let chosen = match readings[..] {
+            [] => Some(None),
+            [only] => Some(only),
+            _ => self.decide(function, reference, &readings),
+        };
+        Ok((readings, chosen))
+    }
+
+    /// The constants that `function` had best have copies of: among copies, every reading of an edge is right.
+    pub(super) fn constants_to_copy(&self, function: Id) -> Result<FxHashSet<Id>> {
+        let new = self.new;
+        let is_only_read = |id: Id| {
+            let reads = |(user, reference): (Id, &Reference)| {
+                reference.how != Use::Address
+                    || matches!(
+                        new.evidence(user, reference),
+                        Evidence::Offset(_) | Evidence::Indexed | Evidence::Limit
+                    )
+            };
+            new[id].class == Class::Constant
+                && (self.bound(id).is_none() || new.holders(id).next().is_none() && new.uses(id).all(reads))
+        };
+        let mut copies = FxHashSet::default();
+        let is_to_constant =
+            |reference: &&Reference| reference.how == Use::Address && new.is_in(reference.address, Region::Constant);
+        for reference in new.references(function).iter().filter(is_to_constant) {
+            if let (readings, None) = self.choose(function, reference)?
+                && readings.iter().flatten().all(|&id| is_only_read(id))
+            {
+                copies.extend(readings.into_iter().flatten());
+            }
+        }
+        Ok(copies)
     }
 
     /// The address that a pointer in `holder` holds.
@@ -138,9 +171,22 @@ impl Linker<'_, '_, '_> {
             references.iter().filter(|other| other.how == Use::Address && Some(other.address) == to).count()
         };
         let before = self.counterpart(function).map_or(&[][..], |id| old.references(id));
+        let is_padding = readings[0].is_none() && new.bytes(new.extent(address)).iter().all(|&byte| byte == 0);
         let times = count(new.references(function), Some(address));
-        let was_used = |reading: &Reading| count(before, self.in_module(*reading, address)) > 0;
-        let was_used_as_often = |reading: &Reading| count(before, self.in_module(*reading, address)) >= times;
+        let holder = readings[0];
+        // Where the old build has the same things side by side, its use of the address says nothing of the neighbour.
+        let place_before = |reading: &Reading| {
+            let place = reading.and_then(|id| {
+                Some(old[self.study.matching.old_of(id)?].span.start.offset(address.since(new[id].span.start)))
+            });
+            let is_holder_there = |&place: &FileAddress| match holder {
+                Some(id) => old.item_at(place).is_some_and(|other| self.study.matching.old_of(id) == Some(other)),
+                None => !is_padding && old.item_at(place).is_none(),
+            };
+            place.filter(|place| *reading == holder || !is_holder_there(place))
+        };
+        let was_used = |reading: &Reading| count(before, place_before(reading)) > 0;
+        let was_used_as_often = |reading: &Reading| count(before, place_before(reading)) >= times;
         let only = |test: &dyn Fn(&Reading) -> bool| match readings.iter().copied().filter(test).collect::<Vec<_>>()[..]
         {
             [only] => Some(only),
@@ -150,8 +196,7 @@ impl Linker<'_, '_, '_> {
         if evidence == Evidence::Limit {
             return only(&is_used_here).or_else(|| only(&was_used));
         }
-        let holder = readings[0];
-        let is_held = holder.is_none_or(|id| new[id].span.contains(address));
+        let is_held = holder.map_or(!is_padding || evidence != Evidence::Indexed, |id| new[id].span.contains(address));
         let has_sign = |reading: &Reading| {
             reading.is_some_and(|id| !self.is_string(id))
                 && (is_used_here(reading) || has_no_other_use(reading) || was_used(reading))

@@ -82,6 +82,8 @@ struct Linker<'s, 'p, 'a> {
     unnamed: FxHashSet<Span>,
     /// Functions that a short jump leads to.
     short_targets: Vec<Id>,
+    /// Constants that the function being copied takes from the patch, though they are unchanged.
+    copies: FxHashSet<Id>,
     /// The item that is being copied, for messages.
     current: Option<Id>,
     used: Used,
@@ -107,6 +109,7 @@ pub fn link(study: &Study, selection: &Selection, findings: &mut Findings) -> Re
         work: Vec::new(),
         unnamed: FxHashSet::default(),
         short_targets: Vec::new(),
+        copies: FxHashSet::default(),
         current: None,
         used: Used::default(),
     };
@@ -207,9 +210,11 @@ impl Linker<'_, '_, '_> {
         if new.instructions(new[id].span).any(|instruction| instruction.is_invalid()) {
             return self.unsupported("has bytes that are no instructions");
         }
+        self.copies = self.constants_to_copy(id)?;
         for reference in new.references(id) {
             self.copy_reference(id, reference)?;
         }
+        self.copies.clear();
         self.check_thread_pointer(id)?;
         self.add_frames(id)
     }

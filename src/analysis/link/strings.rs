@@ -38,7 +38,8 @@ impl Linker<'_, '_, '_> {
                 && (1..=4096).contains(&gap)
                 && (gap < length() || gap == length() && is_backward(last))
         };
-        if new.references(function).iter().any(is_tied) {
+        let is_beside_a_copy = self.copies.iter().any(|&id| new[id].span.end == start);
+        if is_beside_a_copy || new.references(function).iter().any(is_tied) {
             return None;
         }
         // Unoptimised builds keep a copy for each file, so the function's own comes first.

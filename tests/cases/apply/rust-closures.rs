@@ -12,7 +12,6 @@ fn pricing(base: i64) -> Vec<Box<dyn Fn(i64) -> i64>> {
 
 #[inline(never)]
 fn answer(prices: &[Box<dyn Fn(i64) -> i64>], x: i64) -> String {
-    let prices = black_box(prices);
     if cfg!(fix) && x == 0 {
         let trace = std::backtrace::Backtrace::force_capture().to_string();
         return if trace.contains("case::main") { "traced".into() } else { trace.replace('\n', " ") };
@@ -22,7 +21,8 @@ fn answer(prices: &[Box<dyn Fn(i64) -> i64>], x: i64) -> String {
 }
 
 fn main() {
-    let prices = pricing(black_box(1000));
+    let prices = black_box(pricing as fn(i64) -> _)(1000);
+    let answer = black_box(answer as fn(_, _) -> _);
     println!("ready");
     for line in std::io::stdin().lines() {
         println!("{}", answer(black_box(&prices), line.unwrap().parse().unwrap()));
