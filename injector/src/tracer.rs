@@ -170,6 +170,54 @@ impl Tracer {
         Ok(stop)
     }
 
+    /// Stops each of `tids`, and lets `visit` have it. That is one at a time, except that a thread which is
+    /// waiting for a processor does not hold up the rest: with many such, the waits would add up to their square.
+    /// `timeout` counts from the last thread that stopped.
+    pub fn stop_each<'t>(
+        &'t self,
+        tids: &[Tid],
+        timeout: Duration,
+        mut visit: impl FnMut(Tid, Stop<'t>) -> Result<()>,
+    ) -> Result<()> {
+        let mut asked: Vec<(Tracee, Instant)> = Vec::new();
+        let mut next = |asked: &mut Vec<(Tracee, Instant)>, wait| {
+            let any = || asked.iter().enumerate().find_map(|(index, &(it, at))| Some((index, self.collect(it, at)?)));
+            let Some((index, stop)) = self.wait_until(Deadline::after(wait), any) else { return Ok(None) };
+            let tid = asked.swap_remove(index).0.0;
+            self.check_alive()?;
+            fail_point("stopped");
+            visit(tid, stop).map(|()| Some(tid))
+        };
+        let mut missed = Vec::new();
+        let mut ask_all = || -> Result<()> {
+            for &tid in tids {
+                let mut seized = Vec::new();
+                if self.process.task(tid).state() == Some('D') {
+                    missed.push((tid, Stop::Stuck));
+                    continue;
+                }
+                self.seize_all(&[tid], Deadline::after(timeout), &mut seized)?;
+                let Some(tracee) = seized.pop() else {
+                    missed.push((tid, Stop::Gone));
+                    continue;
+                };
+                fail_point("seized");
+                asked.push((tracee, Instant::now()));
+                tracee.interrupt();
+                while next(&mut asked, SPIN)?.is_some_and(|stopped| stopped != tid) {}
+            }
+            while !asked.is_empty() && next(&mut asked, timeout)?.is_some() {}
+            Ok(())
+        };
+        let outcome = ask_all();
+        asked.iter().for_each(|&(tracee, _)| self.release_when_stopped(tracee));
+        outcome?;
+        missed
+            .into_iter()
+            .chain(asked.iter().map(|(it, _)| (it.0, Stop::Stuck)))
+            .try_for_each(|(tid, why)| visit(tid, why))
+    }
+
     /// Stops every thread, even those that start meanwhile.
     pub fn stop_all(&self, timeout: Duration) -> Result<Vec<Stopped<'_>>> {
         let deadline = Deadline::after(timeout);

@@ -4,7 +4,7 @@ use super::Session;
 use super::lookout::{Lookout, Pace, Seen, Sight, Zones};
 use super::records::Records;
 use anyhow::Result;
-use hotfix_agent::{Phase, Pin, Record, Slot, Word};
+use hotfix_agent::{Phase, Pin, Slot, Word};
 use hotfix_injector::{Address, Tid, Tracer, fail_point};
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
@@ -16,6 +16,13 @@ const BREATH: Duration = Duration::from_micros(150);
 
 /// The threads that held things up, each with the most telling look at it.
 pub type Holdouts = BTreeMap<Tid, Seen>;
+
+struct Finding {
+    tid: Tid,
+    seen: Seen,
+    /// Of a thread that is inside, if it has a record of its own.
+    pin: Option<Pin>,
+}
 
 pub struct Drain<'t> {
     tracer: &'t Tracer,
@@ -39,12 +46,16 @@ impl<'t> Drain<'t> {
             self.tracer.process().threads()?.into_iter().map(|t| (t, Seen::default())).collect();
         let mut pace = Pace::new(self.timeout);
         loop {
-            for (tid, earlier) in std::mem::take(&mut waiting) {
-                if let Some(seen) = self.ungated_call(tid)? {
-                    waiting.insert(
-                        tid,
-                        if seen.function.is_none() && earlier.function.is_some() { earlier } else { seen },
-                    );
+            let mut unsure = Vec::new();
+            for &tid in waiting.keys() {
+                let is_drained = self.slots.contains_key(&tid) && self.own_pin(tid)?.is_some_and(Pin::is_drained);
+                unsure.extend((!is_drained).then_some(tid));
+            }
+            let mut earlier = std::mem::take(&mut waiting);
+            for Finding { tid, seen, pin } in self.examine(&unsure, Phase::Draining, |_| false)? {
+                if !self.has_returned(tid, seen.sight, pin) {
+                    let telling = earlier.remove(&tid).filter(|it| it.function.is_some() && seen.function.is_none());
+                    waiting.insert(tid, telling.unwrap_or(seen));
                 }
             }
             if waiting.is_empty() || self.tracer.abandoned() || !pace.wait(self.tracer) {
@@ -53,21 +64,16 @@ impl<'t> Drain<'t> {
         }
     }
 
-    /// None once the thread is known to be in no such call.
-    fn ungated_call(&mut self, tid: Tid) -> Result<Option<Seen>> {
-        if self.slots.contains_key(&tid) && self.own_record(tid)?.is_some_and(|(_, pin)| pin.is_drained()) {
-            return Ok(None);
-        }
-        let (seen, pin) = self.examine(tid, Phase::Draining, false)?;
-        let has_returned = match (seen.sight, pin) {
+    /// Whether the thread is known to be in no such call.
+    fn has_returned(&mut self, tid: Tid, sight: Sight, pin: Option<Pin>) -> bool {
+        match (sight, pin) {
             (Sight::Clear, _) => true,
             // A call cannot move, and an older one cannot appear above it.
             (Sight::Inside { slot, .. }, Some(pin)) => {
                 *self.slots.entry(tid).or_insert(slot) != slot || pin.vouches_for(Slot::at(slot.0))
             }
             _ => false,
-        };
-        Ok((!has_returned).then_some(seen))
+        }
     }
 
     /// Waits, after the switch, until no thread has a pin. Returns the threads for which the time ran out.
@@ -99,11 +105,12 @@ impl<'t> Drain<'t> {
         pinned.iter().try_for_each(|(&index, word)| self.records.mark(index, Word::WATCH, word.fresh_tag()))?;
         fail_point("pins-watched");
         let (mut holdouts, mut needed, mut all_known) = (Holdouts::new(), HashSet::new(), true);
+        let mut owners = Vec::new();
         for tid in self.tracer.process().threads()? {
-            if self.is_pinned(tid)? == Some(false) {
-                continue;
-            }
-            let (seen, _) = self.examine(tid, Phase::Switched, insist && !known.contains_key(&tid))?;
+            owners.extend((self.is_pinned(tid)? != Some(false)).then_some(tid));
+        }
+        let must_stop = |tid| insist && !known.contains_key(&tid);
+        for Finding { tid, seen, .. } in self.examine(&owners, Phase::Switched, must_stop)? {
             if seen.sight != Sight::Clear && self.is_pinned(tid)? != Some(false) {
                 match self.lookout.thread_pointer(tid) {
                     Some(pointer) => needed.extend(self.records.find(pointer)?),
@@ -119,31 +126,44 @@ impl<'t> Drain<'t> {
         Ok(holdouts)
     }
 
-    /// Looks at a thread, and brings its pin up to date. Returns the pin of a thread that is inside, if it has a
-    /// record of its own. A sleeper is stopped only if that is of use, or if asked.
-    fn examine(&mut self, tid: Tid, phase: Phase, must_stop: bool) -> Result<(Seen, Option<Pin>)> {
-        if !must_stop && let Some(seen) = self.lookout.look_without_waking(tid)? {
-            let Sight::Inside { slot, class } = seen.sight else { return Ok((seen, None)) };
-            if self.lookout.thread_pointer(tid).is_some() {
-                let (slot, pin) = (Slot::at(slot.0), self.own_record(tid)?.map(|(_, pin)| pin));
-                if pin.is_none_or(|pin| pin.vouches_for(slot) || pin.issue(phase, slot, class) == pin) {
-                    return Ok((seen, pin));
-                }
+    /// Looks at each thread, and brings its pin up to date. A sleeper is stopped only if that is of use, or if asked.
+    fn examine(&mut self, tids: &[Tid], phase: Phase, must_stop: impl Fn(Tid) -> bool) -> Result<Vec<Finding>> {
+        let (mut findings, mut to_stop) = (Vec::new(), Vec::new());
+        for &tid in tids {
+            match if must_stop(tid) { None } else { self.examine_sleeper(tid, phase)? } {
+                Some(finding) => findings.push(finding),
+                None => to_stop.push(tid),
             }
         }
-        let (thread, seen) = self.lookout.stop_and_look(tid)?;
-        let wanted = |pin: Pin| match seen.sight {
-            Sight::Clear => Pin::Clear,
-            Sight::Inside { slot, class } => pin.issue(phase, Slot::at(slot.0), class),
-            Sight::Unknown => pin,
-        };
-        let Some((index, pin)) = self.own_record(tid)?.filter(|_| thread.is_some()) else { return Ok((seen, None)) };
-        let wanted = wanted(pin);
-        if wanted != pin {
-            self.records.set_pin(index, wanted)?;
-            fail_point("pin-set");
-        }
-        Ok((seen, Some(wanted)))
+        self.lookout.stop_and_look(&to_stop, &mut |tid, seen, thread_pointer| {
+            let record = thread_pointer.map(|pointer| self.records.own(pointer)).transpose()?.flatten();
+            let update = |(index, pin): (u64, Pin)| -> Result<Pin> {
+                let wanted = match seen.sight {
+                    Sight::Clear => Pin::Clear,
+                    Sight::Inside { slot, class } => pin.issue(phase, Slot::at(slot.0), class),
+                    Sight::Unknown => pin,
+                };
+                if wanted != pin {
+                    self.records.set_pin(index, wanted)?;
+                    fail_point("pin-set");
+                }
+                Ok(wanted)
+            };
+            let pin = record.map(update).transpose()?;
+            findings.push(Finding { tid, seen, pin });
+            Ok(())
+        })?;
+        Ok(findings)
+    }
+
+    /// None if the thread is running, or needs a ticket.
+    fn examine_sleeper(&mut self, tid: Tid, phase: Phase) -> Result<Option<Finding>> {
+        let Some(seen) = self.lookout.look_without_waking(tid)? else { return Ok(None) };
+        let Sight::Inside { slot, class } = seen.sight else { return Ok(Some(Finding { tid, seen, pin: None })) };
+        let (slot, pin) = (Slot::at(slot.0), self.own_pin(tid)?);
+        let is_settled = self.lookout.thread_pointer(tid).is_some()
+            && pin.is_none_or(|pin| pin.vouches_for(slot) || pin.issue(phase, slot, class) == pin);
+        Ok(is_settled.then_some(Finding { tid, seen, pin }))
     }
 
     /// None if only a stop can tell.
@@ -153,9 +173,8 @@ impl<'t> Drain<'t> {
         Ok(Some(pin.is_some_and(|pin| pin != Pin::Clear)))
     }
 
-    fn own_record(&mut self, tid: Tid) -> Result<Option<(u64, Pin)>> {
+    fn own_pin(&mut self, tid: Tid) -> Result<Option<Pin>> {
         let Some(pointer) = self.lookout.thread_pointer(tid) else { return Ok(None) };
-        let index = self.records.find(pointer)?.filter(|&index| index != Record::CROWD);
-        index.map(|index| Ok((index, self.records.pin(index)?))).transpose()
+        Ok(self.records.own(pointer)?.map(|(_, pin)| pin))
     }
 }

@@ -119,6 +119,8 @@ impl Seen {
     }
 }
 
+type Visitor<'v> = dyn FnMut(Tid, Seen, Option<Address>) -> Result<()> + 'v;
+
 /// A thread's pc, its stack pointer and the words above it.
 type Posture = Vec<Address>;
 
@@ -170,52 +172,62 @@ impl<'t> Lookout<'t> {
         Ok((seen.sight != Sight::Unknown || seen.stack.complete).then_some(seen))
     }
 
-    /// The thread goes on when the first value is dropped. That is `None` if it has gone or would not stop.
-    pub fn stop_and_look(&mut self, tid: Tid) -> Result<(Option<Stopped<'t>>, Seen)> {
-        let thread = match self.tracer.stop(tid, Pace::STOP)? {
-            Stop::Stopped(thread) => thread,
-            Stop::Gone => return Ok((None, Seen::clear())),
-            Stop::Stuck => return Ok((None, Seen::default())),
-        };
-        self.thread_pointers.insert(tid, thread.thread_pointer());
-        if !self.is_warm {
+    /// Looks at each thread while it is stopped, and gives `visit` what was seen before the thread goes on, with its
+    /// thread pointer. A thread that has gone, or would not stop, has none.
+    pub fn stop_and_look(&mut self, tids: &[Tid], visit: &mut Visitor) -> Result<()> {
+        let mut again = Vec::new();
+        self.tracer.stop_each(tids, Pace::STOP, |tid, stop| {
+            let thread = match stop {
+                Stop::Stopped(thread) => thread,
+                Stop::Gone => return visit(tid, Seen::clear(), None),
+                Stop::Stuck => return visit(tid, Seen::default(), None),
+            };
+            self.thread_pointers.insert(tid, thread.thread_pointer());
             let snapshot = self.walker.snapshot(&thread)?;
-            if !self.is_suspect(&snapshot) {
-                return Ok((Some(thread), Seen::clear()));
+            if self.is_warm || !self.is_suspect(&snapshot) {
+                return visit(tid, self.judge_stopped(&thread, &snapshot), Some(thread.thread_pointer()));
             }
             // The first walk opens files and takes page faults, so rehearse it on the copy.
             drop(thread);
             self.warm();
             self.walker.walk_sleeper(&snapshot);
-            return self.stop_and_look(tid);
-        }
-        let seen = self.look_at_stopped(&thread)?;
-        Ok((Some(thread), seen))
+            again.push(tid);
+            Ok(())
+        })?;
+        if again.is_empty() { Ok(()) } else { self.stop_and_look(&again, visit) }
     }
 
     pub fn look_at_stopped(&mut self, thread: &Stopped) -> Result<Seen> {
         let snapshot = self.walker.snapshot(thread)?;
-        if !self.is_suspect(&snapshot) {
-            return Ok(Seen::clear());
+        Ok(self.judge_stopped(thread, &snapshot))
+    }
+
+    fn judge_stopped(&mut self, thread: &Stopped, snapshot: &Snapshot) -> Seen {
+        if !self.is_suspect(snapshot) {
+            return Seen::clear();
         }
-        let seen = self.zones.judge(self.walker.walk(thread), &snapshot, &self.walker);
+        let seen = self.zones.judge(self.walker.walk(thread), snapshot, &self.walker);
         if snapshot.syscall.is_some() {
-            self.walked.insert(thread.tid(), (posture(&snapshot), seen.clone()));
+            self.walked.insert(thread.tid(), (posture(snapshot), seen.clone()));
         }
-        Ok(seen)
+        seen
     }
 
     /// Waits until each thread has once been seen clear. False if the time runs out.
     pub fn await_vacancy(mut self, timeout: Duration) -> Result<bool> {
         let (mut waiting, mut pace) = (self.tracer.process().threads()?, Pace::new(timeout));
         loop {
+            let mut running = Vec::new();
             for tid in std::mem::take(&mut waiting) {
-                let seen = match self.look_without_waking(tid)? {
-                    Some(seen) => seen,
-                    None => self.stop_and_look(tid)?.1,
-                };
-                waiting.extend((seen.sight != Sight::Clear).then_some(tid));
+                match self.look_without_waking(tid)? {
+                    Some(seen) => waiting.extend((seen.sight != Sight::Clear).then_some(tid)),
+                    None => running.push(tid),
+                }
             }
+            self.stop_and_look(&running, &mut |tid, seen, _| {
+                waiting.extend((seen.sight != Sight::Clear).then_some(tid));
+                Ok(())
+            })?;
             if waiting.is_empty() || !pace.wait(self.tracer) {
                 return Ok(waiting.is_empty());
             }
@@ -270,8 +282,8 @@ pub struct Pace {
 }
 
 impl Pace {
-    /// How long to wait for one thread to stop. On a loaded machine it must first get its turn to run.
-    pub const STOP: Duration = Duration::from_secs(1);
+    /// How long to wait for some thread to stop. On a loaded machine it must first get its turn to run.
+    pub const STOP: Duration = Duration::from_secs(2);
     /// Enough to issue a ticket and see it redeemed, however short the timeout.
     const FEWEST_ROUNDS: u32 = 3;
     /// The same for a command that has been interrupted or killed.

@@ -73,6 +73,12 @@ impl Records<'_> {
         Ok(Some(Record::CROWD))
     }
 
+    /// The index and pin of the thread's record, unless it has none or is in the crowd.
+    pub fn own(&self, thread_pointer: Address) -> Result<Option<(u64, Pin)>> {
+        let index = self.find(thread_pointer)?.filter(|&index| index != Record::CROWD);
+        index.map(|index| Ok((index, self.pin(index)?))).transpose()
+    }
+
     pub fn pin(&self, index: u64) -> Result<Pin> {
         Ok(Word(self.process.read_u64(self.word(index))?).pin())
     }
