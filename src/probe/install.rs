@@ -58,7 +58,13 @@ pub fn install(
     }
     let (slot, memory) = claim_slot(live, resident)?;
     let process = live.process();
-    process.write(memory, Settings::new(owner, plan.record_words, tid_offset, may_read).as_bytes())?;
+    let settings = Settings::new(owner, plan.record_words, tid_offset, may_read);
+    process.write(memory, settings.as_bytes())?;
+    if plan.probes.iter().any(|planned| planned.probe.role == u64::from(role::ROOT)) {
+        // The first touch of a page takes microseconds, which a tree would show as some function's own time.
+        let calls = vec![0; (8 * settings.call_words * settings.call_capacity) as usize];
+        process.write(memory + offset_of!(Session, calls) as u64, &calls)?;
+    }
     process.write(resident.session(slot), &memory.0.to_le_bytes())?;
     let mut stubs = Vec::new();
     for &(index, entry) in &entries {

@@ -58,7 +58,7 @@ impl<'s> Plan<'s> {
     /// The functions that the user has named.
     pub(super) fn choose(&mut self, patterns: &[String]) -> Result<Vec<Function<'s>>> {
         let functions = self.sources.functions(patterns)?;
-        let count = functions.len();
+        let count = self.probes.len() + functions.len();
         ensure!(count <= PROBES, "{count} functions match, and one command can probe {PROBES}; narrow the pattern");
         for function in &functions {
             function.unseen_calls()?.inspect(|sentence| self.note(sentence));

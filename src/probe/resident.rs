@@ -52,7 +52,8 @@ impl Resident {
         let regions = [(code, len, Protection::READ_EXECUTE), (resident.board, board_len, Protection::READ_WRITE)];
         live.tracer
             .map(LABEL, &regions.map(|(start, len, protection)| Region { start: Some(start), len, protection }))?;
-        process.write(code, image)?;
+        // With the links' table written too, no call has to fault a page of it in.
+        process.write(code, &[image, &vec![0; offset_of!(Board, armed)]].concat())?;
         process.write(resident.board + offset_of!(Board, uses_vectors) as u64, &[uses_vectors()?.into()])?;
         resident.disarm_children(live)?;
         let table = section(".eh_frame")?;

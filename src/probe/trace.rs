@@ -54,7 +54,7 @@ impl Trace {
         for root in plan.choose(patterns)? {
             plan.add_plain(root, role::ROOT, when)?;
         }
-        let mut below = sources.functions(also)?;
+        let mut below = plan.choose(also)?;
         for source in plan.homes() {
             let roots = plan.probes.iter().map(|planned| &planned.function);
             below.extend(callees(source, roots, below.iter(), depth)?);

@@ -19,6 +19,8 @@ pub const LANES: usize = 32;
 pub const OWNED_LANES: usize = LANES / 2;
 pub const LANE_WORDS: usize = 1 << 17;
 pub const CALL_WORDS: usize = 1 << 18;
+/// How many calls can be in progress, if their records are small.
+const MOST_CALLS: u64 = 8192;
 /// Two threads whose ids differ by a multiple of this cannot be traced at once.
 pub const TREES: usize = 1024;
 /// How many calls below one traced call are recorded.
@@ -161,12 +163,12 @@ impl Who {
 impl Settings {
     pub fn new(owner: u64, record_words: usize, tid_offset: u64, may_read: bool) -> Self {
         let call_words = record_words.next_multiple_of(8);
-        let capacity = |room: usize, each: usize| 1 << (room / each).ilog2();
+        let capacity = |room: usize, each: usize| 1_u64 << (room / each).ilog2();
         Self {
             owner,
             record_words: record_words as u64,
             call_words: call_words as u64,
-            call_capacity: capacity(CALL_WORDS, call_words),
+            call_capacity: MOST_CALLS.min(capacity(CALL_WORDS, call_words)),
             ring_capacity: capacity(LANE_WORDS, record_words),
             tid_offset,
             may_read: may_read.into(),
