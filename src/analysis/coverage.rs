@@ -3,7 +3,7 @@
 use super::link::Used;
 use super::select::Selection;
 use super::{Findings, Job, Study, listed};
-use crate::dwarf::{Die, DebugFiles, Entity};
+use crate::dwarf::{DebugFiles, Die, Entity};
 use crate::program::{Id, Program};
 use crate::refusal::{Rule, Violation};
 use crate::types::{self, Touched};

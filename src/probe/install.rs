@@ -6,7 +6,7 @@ use crate::live::{self, ledger::Ledger};
 use crate::plan::Original;
 use crate::refusal::{Refusal, Rule, Violation};
 use anyhow::Result;
-use hotfix_agent::probe::board::{SESSIONS, Session, Settings, Site};
+use hotfix_agent::probe::board::{LANE_WORDS, OWNED_LANES, SESSIONS, Session, Settings, Site};
 use hotfix_agent::probe::program::{Probe, role};
 use hotfix_agent::probe::ticks;
 use hotfix_injector::{Address, Process, Script, Stop, Tid, fail_point};
@@ -61,9 +61,7 @@ pub fn install(
     let settings = Settings::new(owner, plan.record_words, tid_offset, may_read);
     process.write(memory, settings.as_bytes())?;
     if plan.probes.iter().any(|planned| planned.probe.role == u64::from(role::ROOT)) {
-        // The first touch of a page takes microseconds, which a tree would show as some function's own time.
-        let calls = vec![0; (8 * settings.call_words * settings.call_capacity) as usize];
-        process.write(memory + offset_of!(Session, calls) as u64, &calls)?;
+        touch(process, memory, &settings)?;
     }
     process.write(resident.session(slot), &memory.0.to_le_bytes())?;
     let mut stubs = Vec::new();
@@ -83,6 +81,13 @@ pub fn install(
     // The session is armed by its reader, so one that has died meanwhile never records.
     process.write(lease_of(memory), &(ticks() + plan.clock.ticks_in(LEASE.as_nanos() as f64) as u64).to_le_bytes())?;
     Ok(Installed { resident, slot, memory, may_read, tid_offset, entries, left_out })
+}
+
+/// The first use of a page takes microseconds, which a tree would show as some function's own time.
+fn touch(process: &Process, memory: Address, settings: &Settings) -> Result<()> {
+    let calls = (offset_of!(Session, calls), (8 * settings.call_words * settings.call_capacity) as usize);
+    let rings = (0..OWNED_LANES).map(|lane| (offset_of!(Session, buffers) + 8 * LANE_WORDS * lane, 16 << 10));
+    rings.chain([calls]).try_for_each(|(offset, len)| process.write(memory + offset as u64, &vec![0; len]))
 }
 
 /// Removes a session's probes, unless another command has done so, and gives its memory back.

@@ -178,10 +178,10 @@ impl<'s> Namer<'s> {
         let bare = Frame { address: pc.to_string(), function: None, module: None, place: None, inlined: false };
         let Some(Ok(source)) = self.sources.holding(site) else {
             let is_probe = self.ledger.probe_code.iter().any(|(code, _)| code.contains(&site));
-            return vec![Frame {
-                function: self.ledger.describe(site).or(is_probe.then(|| "a probe (hotfix)".into())),
-                ..bare
-            }];
+            let described = self.ledger.describe(site).or(is_probe.then(|| "a probe (hotfix)".into()));
+            let parts = described.as_ref().and_then(|text| text.strip_suffix(')')?.rsplit_once(" ("));
+            let (function, module) = parts.map(|(function, module)| (function.into(), module.into())).unzip();
+            return vec![Frame { function, module, ..bare }];
         };
         let (at, info) = (FileAddress(site - source.module.bias), source.info().ok().flatten());
         let bare = Frame { module: Some(source.module.name()), ..bare };

@@ -4,10 +4,14 @@ use super::expression::Condition;
 use super::plan::Plan;
 use super::session::{Moment, Record, Session};
 use super::source::{Function, Source, Sources};
+use crate::address::FileAddress;
+use crate::live::{self, ledger::Ledger};
 use crate::program::{Class, Id, Program};
 use anyhow::Result;
 use hotfix_agent::probe::board::{LARGEST_TREE, PROBES, TREES, field};
 use hotfix_agent::probe::program::role;
+use hotfix_injector::{Address, Process};
+use iced_x86::{Decoder, DecoderOptions};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 use std::collections::VecDeque;
@@ -57,7 +61,7 @@ impl Trace {
         let mut below = plan.choose(also)?;
         for source in plan.homes() {
             let roots = plan.probes.iter().map(|planned| &planned.function);
-            below.extend(callees(source, roots, below.iter(), depth)?);
+            below.extend(callees(sources, source, roots, below.iter(), depth)?);
         }
         let mut seen: FxHashSet<_> = plan.probes.iter().map(|planned| planned.function.entry()).collect();
         below.retain(|function| seen.insert(function.entry()));
@@ -123,6 +127,7 @@ impl Tree {
 /// The functions of `source` that are within `depth` direct calls of `roots`, nearest first. The `seconds` are
 /// taken to be one call down.
 fn callees<'f, 's: 'f>(
+    sources: &Sources,
     source: &'s Source,
     roots: impl Iterator<Item = &'f Function<'s>>,
     seconds: impl Iterator<Item = &'f Function<'s>>,
@@ -134,11 +139,17 @@ fn callees<'f, 's: 'f>(
         |function: &Function| program.item_at(function.span.start).filter(|_| std::ptr::eq(function.source, source));
     let mut pending: VecDeque<(Id, usize)> = roots.filter_map(id).map(|id| (id, 0)).collect();
     pending.extend(seconds.filter_map(id).map(|id| (id, 1)));
+    let ledger = live::ledger(&sources.process)?;
+    let in_force = ledger.code_in_force(&ledger.patches);
     let (mut seen, mut found) = (FxHashSet::from_iter(pending.iter().map(|&(id, _)| id)), Vec::new());
     while let Some((caller, level)) = pending.pop_front().filter(|&(_, level)| level < depth) {
         // Unoptimised Rust loads the address of each function that it calls.
-        let used = program.references(caller).iter().filter_map(|reference| reference.item);
-        for callee in used.filter(|&callee| program[callee].class == Class::Code && seen.insert(callee)) {
+        let mut used = Vec::from_iter(program.references(caller).iter().filter_map(|reference| reference.item));
+        if let Some(&code) = in_force.get(&source.address(program[caller].span.start)) {
+            let targets = patch_branches(&sources.process, &ledger, code).into_iter();
+            used.extend(targets.filter_map(|target| program.item_at(FileAddress(target - source.module.bias))));
+        }
+        for callee in used.into_iter().filter(|&callee| program[callee].class == Class::Code && seen.insert(callee)) {
             match program[callee].symbols.first().and_then(|symbol| source.function(symbol)) {
                 Some(function) => {
                     found.push(function);
@@ -149,4 +160,17 @@ fn callees<'f, 's: 'f>(
         }
     }
     Ok(found)
+}
+
+/// Where the function of a patch at `code` calls or jumps to, itself or through the patch's other functions.
+fn patch_branches(process: &Process, ledger: &Ledger, code: Address) -> FxHashSet<Address> {
+    let (mut pending, mut found) = (vec![code], FxHashSet::default());
+    while let Some(start) = pending.pop() {
+        let Some((_, body)) = ledger.images.iter().find_map(|image| image.function_at(start)) else { continue };
+        let bytes = process.read_vec(body.start, (body.end - body.start) as usize).unwrap_or_default();
+        let instructions = Decoder::with_ip(64, &bytes, body.start.0, DecoderOptions::NONE).into_iter();
+        let targets = instructions.map(|instruction| Address(instruction.near_branch_target()));
+        pending.extend(targets.filter(|target| !body.contains(target) && found.insert(*target)));
+    }
+    found
 }

@@ -1,6 +1,6 @@
 //! `trace`, `stack`, `monitor`, `symbols` and `top`.
 
-use crate::common::{Fixture, hotfix_path, sh, wait_until};
+use crate::common::{Fixture, Form, hotfix_path, sh, wait_until};
 use crate::{SHOP, column, during, interrupt, run, shop, start};
 use serde_json::{Value, json};
 
@@ -33,6 +33,15 @@ fn trace_shows_the_calls_below_a_function_and_no_others() {
     assert_eq!(outlines("fib", -2), ["fib(fib*2(fib*4(fib*2)))"]);
     let slow = during(&mut target, "trace checkout --when 'ns > 25ms && count == 3'", -1).says("│  ├─ tax");
     assert_eq!(slow.stdout.matches("checkout").count(), 1);
+}
+
+#[test]
+fn trace_and_stack_follow_a_patch() {
+    let (fixture, mut target) = shop();
+    target.attach(fixture.build(2, Form::Rebuild)).ok();
+    assert_eq!(outline(&during(&mut target, "trace tax --json", -1).json()[0]), "tax(nap*1 receipt*1)");
+    let stack = during(&mut target, "stack nap --json", -1).json().remove(0);
+    assert_eq!((&functions(&stack)[..3], &stack["complete"]), (&["nap", "tax", "item"][..], &json!(true)));
 }
 
 #[test]

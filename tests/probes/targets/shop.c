@@ -16,9 +16,9 @@ KEEP long fee(void) { return FIX; }
 KEEP long price(long n, const char *note) { long before = fee(); sink = n; mixed += before != FIX; return 100 + FIX; }
 
 KEEP void nap(int ms) { usleep(ms * 1000); sink++; }
-KEEP void tax(void) { nap(2); sink++; }
-KEEP void item(void) { tax(); sink += fee(); }
 KEEP void receipt(void) { sink++; }
+KEEP void tax(void) { nap(2); if (FIX == 2) receipt(); sink++; }
+KEEP void item(void) { tax(); sink += fee(); }
 void (*volatile finish)(void) = receipt;
 static inline __attribute__((always_inline)) void items(int count) { while (count--) item(); }
 KEEP void checkout(int count) { items(count); nap(20); finish(); sink++; }
