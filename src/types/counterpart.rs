@@ -46,11 +46,11 @@ pub(super) fn by_name<'a>(
         let is_namesake = home.is_part && !look_related(found, new)? && !same_size(found, new)?;
         return Ok((!is_namesake).then_some(found));
     }
-    let is_unique = has_one_definition(namer, &scope)?;
+    let is_unique = !home.is_part && has_one_definition(namer, &scope)?;
     let mut related = Vec::new();
     for &candidate in everywhere(graph, old, scope, name)?.iter() {
-        if same_file(candidate, new)? || (is_unique || home.is_part || in_header(new)?) && look_related(candidate, new)?
-        {
+        let may_be_copy = home.is_part || in_header(new)?;
+        if is_unique || same_file(candidate, new)? || may_be_copy && look_related(candidate, new)? {
             related.push(candidate);
         }
     }

@@ -37,8 +37,6 @@ pub(super) struct Privacy<'a> {
     owners: FxHashSet<&'a str>,
     parts: FxHashMap<Type<'a>, Rc<[LocalType<'a>]>>,
     escaping: Option<FxHashSet<LocalType<'a>>>,
-    /// The names of Rust's vtables, which say what type they erase.
-    vtables: Vec<&'a str>,
     /// The functions that define a callback which takes a `void *`.
     with_callbacks: FxHashSet<&'a str>,
 }
@@ -79,12 +77,12 @@ impl<'a> Privacy<'a> {
             owners,
             parts: FxHashMap::default(),
             escaping: None,
-            vtables: Vec::new(),
             with_callbacks: FxHashSet::default(),
         })
     }
 
     /// Whether `ty`, which may be a function's, is made from a local type that stays within a call.
+    /// One is enough, since whatever escapes takes all of its parts along.
     pub fn is_confined(&mut self, ty: Type<'a>) -> Result<bool> {
         let parts = self.local_parts(ty)?;
         if parts.is_empty() || parts.iter().any(|part| part.is_suspended) {
@@ -96,8 +94,7 @@ impl<'a> Privacy<'a> {
         for part in parts.iter() {
             let stays = self.owners.contains(part.owner)
                 && !self.with_callbacks.contains(part.owner)
-                && !self.escaping.as_ref().is_some_and(|escaping| escaping.contains(part))
-                && !self.vtables.iter().any(|vtable| vtable.contains(&part.name));
+                && !self.escaping.as_ref().is_some_and(|escaping| escaping.contains(part));
             if stays && (part.is_closure || self.is_held_by_value(part)? && !self.is_named_outside(part)?) {
                 return Ok(true);
             }
@@ -113,17 +110,23 @@ impl<'a> Privacy<'a> {
     /// A pointer to a local struct may point anywhere, such as to what an earlier call left.
     fn is_held_by_value(&mut self, wanted: &LocalType<'a>) -> Result<bool> {
         let locals: Vec<_> = self.changed.iter().flat_map(|(_, body)| body.locals.iter().copied()).collect();
-        let mut is_held = false;
+        let (mut is_held, mut is_borrowed, mut has_untyped) = (false, false, false);
         for local in locals {
-            if function_name(local.function)? == wanted.owner && self.local_parts(local.ty)?.contains(wanted) {
+            if function_name(local.function)? != wanted.owner {
+                continue;
+            }
+            has_untyped |= is_void_pointer(local.ty)?;
+            if self.local_parts(local.ty)?.contains(wanted) {
                 // The loop variables that C++ makes up have reserved names.
                 if is_raw_pointer(local.ty)? && !local.name.starts_with("__") {
                     return Ok(false);
                 }
-                is_held |= !matches!(local.ty.kind()?, Kind::Pointer(_));
+                let is_reference = matches!(local.ty.kind()?, Kind::Pointer(_));
+                is_borrowed |= is_reference;
+                is_held |= !is_reference;
             }
         }
-        Ok(is_held)
+        Ok(is_held && !(is_borrowed && has_untyped))
     }
 
     /// In Rust's DWARF a module looks like the function of the same name, but others can use its types.
@@ -150,10 +153,12 @@ impl<'a> Privacy<'a> {
         let mut escaping = FxHashSet::default();
         for unit in self.units()? {
             for variable in self.info.variables_in(unit)? {
-                match variable.name().filter(|name| name.ends_with("{vtable}")) {
-                    Some(vtable) => self.vtables.push(vtable),
-                    None if variable.storages().is_empty() => {}
-                    None => escaping.extend(self.local_parts(Type::of(variable)?)?.iter().cloned()),
+                let ty = Type::of(variable)?;
+                if variable.name().is_some_and(|name| name.ends_with("{vtable}")) {
+                    let erased = ty.bare()?.map(|table| table.follow(dw::DW_AT_containing_type)).transpose()?.flatten();
+                    escaping.extend(self.parts_of_all(erased.map(Type::at).into_iter())?);
+                } else if !variable.storages().is_empty() {
+                    escaping.extend(self.local_parts(ty)?.iter().cloned());
                 }
             }
             for function in self.info.functions_described_in(unit)? {
@@ -184,7 +189,7 @@ impl<'a> Privacy<'a> {
         let (lineage, enclosing) = (function.lineage()?, function.enclosing()?);
         // A callback for C, written inside a function, can cast its `void *` to any type in sight there.
         let owners = enclosing.iter().copied().filter(|scope| scope.tag() == dw::DW_TAG_subprogram);
-        let takes_void = takes_void_pointer(&signature)?;
+        let takes_void = signature.parameters.iter().try_fold(false, |any, it| anyhow::Ok(any || is_void_pointer(it.ty)?))?;
         for owner in owners.clone().filter(|_| takes_void) {
             self.with_callbacks.insert(function_name(owner)?);
         }
@@ -303,11 +308,7 @@ fn may_unerase(name: &str, signature: &Signature) -> Result<bool> {
     Ok(false)
 }
 
-fn takes_void_pointer(signature: &Signature) -> Result<bool> {
-    for parameter in &signature.parameters {
-        if matches!(parameter.ty.kind()?, Kind::Pointer(target) if target.bare()?.is_none()) {
-            return Ok(true);
-        }
-    }
-    Ok(false)
+fn is_void_pointer(ty: Type) -> Result<bool> {
+    let Kind::Pointer(target) = ty.kind()? else { return Ok(false) };
+    Ok(target.bare()?.is_none_or(|target| matches!(target.name(), Some("c_void" | "()"))))
 }

@@ -122,6 +122,14 @@ long total;
 Task work(long x) { NEW(long before = total;) co_await std::suspend_always{}; total += x NEW(+ before); }
 extern "C" long answer(long x) { work(x).handle.resume(); return total; }
 
+//= refuse local-struct-cast-to-a-reference: State
+extern "C" long answer(void *data) {
+    struct State { NEW(long extra;) long count; };
+    State &state = *static_cast<State *>(data);
+    volatile State copy;
+    return copy.count = ++state.count;
+}
+
 //= refuse thrown-type: Failure
 struct Failure { NEW(long line = 7;) long code; Failure(long code) : code(code) {} };
 extern "C" long answer(long x) { if (x < 0) throw Failure(x); return x; }

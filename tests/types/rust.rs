@@ -60,6 +60,15 @@ fn make(a: i64, b: i64) -> Box<dyn Fn(i64) -> i64> {
 #[inline(never)]
 fn answer(x: i64) -> i64 { black_box(make(x, black_box(2)))(3) }
 
+//= refuse closure-inside-a-boxed-one: captures
+//: flags -C opt-level=0
+fn make(a: i64, b: i64) -> Box<dyn Fn(i64) -> i64> {
+    #[cfg(not(fix))] let inner = move |x: i64| a * x + b;
+    #[cfg(fix)] let inner = move |x: i64| b + a * x;
+    Box::new(move |x| inner(x))
+}
+fn answer(x: i64) -> i64 { make(x, 2)(3) }
+
 //= refuse returned-closure-captures-more: captures closure_env
 //: flags -C opt-level=0
 fn make(a: i64, b: i64) -> impl Fn(i64) -> i64 {
