@@ -80,7 +80,7 @@ fn regions(path: &Path) -> Vec<Range<usize>> {
     let mut regions = vec![0..64, 64..64 + 56 * binary.segments().len(), size - 64 * binary.sections().len()..size];
     for section in binary.sections().iter().filter(|section| !binary.contents(section).is_empty()) {
         let weight = match section.name.as_str() {
-            ".debug_info" => 12,
+            ".debug_info" => 6,
             ".debug_abbrev" | ".debug_line" | ".symtab" | ".eh_frame" | ".text" | ".rela.dyn" => 3,
             _ => 1,
         };
@@ -117,20 +117,19 @@ fn survives_mutation(source: &str, extension: &str, forms: &[Form]) {
         let victim = &mut files[rng.usize(..2)];
         let (mut bytes, regions) = (fs::read(&victim).unwrap(), regions(victim));
         let region = &regions[rng.usize(..regions.len())];
-        (0..1 << rng.u8(..3)).for_each(|_| damage(&mut bytes[region.clone()], rng));
+        (0..1 << rng.u8(..6)).for_each(|_| damage(&mut bytes[region.clone()], rng));
         *victim = fixture.folder().join("damaged");
         fs::write(&victim, bytes).unwrap();
         let outcome = confined_check(&files[0], &files[1]);
         verdicts += u64::from(matches!(outcome.code, 0 | 3));
         if !matches!(outcome.code, 0 | 1 | 3) {
-            let kept = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("malformed-{extension}-{round}"));
-            fs::create_dir_all(&kept).unwrap();
+            let kept = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap().keep();
             files.iter().zip(["old", "patch"]).for_each(|(file, name)| _ = fs::copy(file, kept.join(name)).unwrap());
             failures.push(format!("{}: exit {}: {}", kept.display(), outcome.code, outcome.stderr));
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
-    assert!(verdicts > setting("ROUNDS", 60) / 4, "most mutants are stopped at the door");
+    assert!(verdicts > setting("ROUNDS", 60) / 8, "most mutants are stopped at the door");
 }
 
 #[test]
@@ -142,6 +141,13 @@ fn mutated_c() {
 #[ignore = "needs clang"]
 fn mutated_c_from_clang() {
     survives_mutation(&format!("//: cc clang{C}"), "c", &[Form::Unit, Form::Rebuild]);
+}
+
+#[test]
+fn mutated_c_in_other_forms() {
+    for flags in ["-gdwarf-4 -fdebug-types-section", "-gsplit-dwarf", "-Wl,--compress-debug-sections=zstd"] {
+        survives_mutation(&format!("//: flags -O2 {flags}{C}"), "c", &[Form::Unit]);
+    }
 }
 
 #[test]

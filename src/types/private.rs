@@ -189,7 +189,8 @@ impl<'a> Privacy<'a> {
         let (lineage, enclosing) = (function.lineage()?, function.enclosing()?);
         // A callback for C, written inside a function, can cast its `void *` to any type in sight there.
         let owners = enclosing.iter().copied().filter(|scope| scope.tag() == dw::DW_TAG_subprogram);
-        let takes_void = signature.parameters.iter().try_fold(false, |any, it| anyhow::Ok(any || is_void_pointer(it.ty)?))?;
+        let takes_void =
+            signature.parameters.iter().try_fold(false, |any, it| anyhow::Ok(any || is_void_pointer(it.ty)?))?;
         for owner in owners.clone().filter(|_| takes_void) {
             self.with_callbacks.insert(function_name(owner)?);
         }
