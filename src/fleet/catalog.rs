@@ -125,6 +125,15 @@ impl Catalog {
 
     /// Adds a record, in one transaction. Until then no daemon looks at what was uploaded for it.
     pub fn publish(&self, name: &str, release: Option<Release>, key: Option<&Path>) -> Result<Deployment> {
+        let added = self.add(name, &release, key);
+        let earlier = added.as_ref().map_or(&[][..], |(_, earlier)| earlier);
+        // The outcome stands even if this fails, and the next record sweeps again.
+        _ = self.sweep(earlier, release.as_ref());
+        added.map(|(deployment, _)| deployment)
+    }
+
+    /// Also returns the records that were there before.
+    fn add(&self, name: &str, release: &Option<Release>, key: Option<&Path>) -> Result<(Deployment, Vec<Deployment>)> {
         let store_key = &sha256(name)[..32];
         loop {
             let old = self.0.get(Shelf::Deployments, store_key)?;
@@ -145,27 +154,26 @@ impl Catalog {
             history.records.retain(|old| kept.contains(&old.id()));
             history.records.push(signed);
             if self.0.swap(Shelf::Deployments, store_key, old.as_deref(), encode(&history).as_bytes())? {
-                // The record stands even if this fails, and the next one sweeps again.
-                _ = self.sweep(&earlier);
-                return Ok(deployment);
+                return Ok((deployment, earlier));
             }
         }
     }
 
     /// Removes the files and rollouts that no record leads to. Quarantines stay.
-    fn sweep(&self, earlier: &[Deployment]) -> Result<()> {
+    fn sweep(&self, earlier: &[Deployment], uploaded: Option<&Release>) -> Result<()> {
         let uploads = |deployments: &[Deployment]| -> HashSet<_> {
             deployments.iter().filter_map(|deployment| deployment.record.release.as_ref()).map(upload_key).collect()
         };
         let orders = self.orders()?;
         ensure!(orders.histories.iter().all(|(_, records)| records.is_ok()), "a record cannot be read");
         let all = orders.all();
-        let (needed, committed) = (uploads(&all), uploads(earlier));
+        let (needed, mut finished) = (uploads(&all), uploads(earlier));
+        finished.extend(uploaded.map(upload_key));
         for key in self.0.keys(Shelf::Patches)? {
             let upload = key.rsplit_once('-').unwrap_or_default().0;
             let began: u64 = key.split_once('-').and_then(|(time, _)| time.parse().ok()).unwrap_or_default();
             // A recent upload with no record may be another `deploy` at work.
-            if !needed.contains(upload) && (committed.contains(upload) || record::now().saturating_sub(began) > HOUR) {
+            if !needed.contains(upload) && (finished.contains(upload) || record::now().saturating_sub(began) > HOUR) {
                 self.0.remove(Shelf::Patches, &key)?;
             }
         }

@@ -101,8 +101,8 @@ fn a_fleet_converges_through_every_failure() {
     // A node is cut off. It patches restarts from its own copy, even after a restart of its daemon.
     fleet.nodes[2].cable.set_cut(true);
     fleet.signed("undeploy fix.so", "ed25519").run().ok();
-    fleet.expect("fix.so undeployed: a unpatched 0/0, b unpatched 0/0, c down 0/0", &[0, 0, 0, 0, 3, 3]);
-    fleet.store.show("").says("an earlier record is still in force");
+    fleet.expect("fix.so lingering: c down 2/2", &[0, 0, 0, 0, 3, 3]);
+    assert_eq!(fleet.store.fleet()[0], "fix.so undeployed: a unpatched 0/0, b unpatched 0/0, c down 0/0");
     await_version(fleet.restart_target(2), 3);
     fleet.nodes[2].daemon.take().unwrap().kill();
     fleet.start_daemon(2);

@@ -42,7 +42,7 @@ fn patches_running_and_restarted_processes_that_match() {
     let (mut chosen, mut other) = (start(&*marker), start("other"));
     let before = chosen.footprint();
     let (daemon, _) = Daemon::start(store.hotfix("daemon --node a"));
-    let deploy = || store.hotfix("deploy --wait --match").arg(&marker).arg(shop.patch(1, &name)).run().ok();
+    let deploy = || store.hotfix("deploy --wait").args(["--match", &marker]).arg(shop.patch(1, &name)).run().ok();
     deploy().says("1 of 1 process patched");
     assert_eq!(versions([&mut chosen, &mut other]), [1, 0]);
     assert_eq!(daemon.wait_for("attach")["pid"], chosen.pid());
@@ -172,9 +172,8 @@ fn canaries_bake_before_the_rest_and_a_restart_is_no_crash() {
 fn a_patch_whose_hook_crashes_is_quarantined_at_once() {
     let site = Site::new(Shop::with("#if FIX\nint hotfix_on_attach(const char *arg) { __builtin_trap(); }\n#endif"));
     let (_daemon, _targets) = (site.daemon(), [(); 4].map(|()| site.start()));
-    let outcome = site.deploy(1, "fix.so", "--canary 25% --wait");
-    assert_ne!(outcome.code, 0, "{outcome:?}");
-    await_version(&mut site.start(), 0);
+    site.deploy(1, "fix.so", "--canary 25% --wait").exits(3).says("SIGILL");
+    site.store.await_fleet("fix.so quarantined: a unpatched 0/3");
 }
 
 #[test]

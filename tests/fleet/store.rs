@@ -206,6 +206,7 @@ fn a_full_disk_at_any_write_leaves_the_last_record() {
         assert_eq!(hotfix("fleet --json").run().ok().stdout, before);
         shell("truncate -s -4096 $DISK/filler").ok();
         failures += 1;
+        assert!(failures < 20, "failed deploys take up the room that is made for them");
     }
     assert!(failures >= 2, "the patch and the record should each have found the disk full");
 }
