@@ -26,7 +26,13 @@ int main(int count, char **words)
 
 fn built(fixture: &Fixture, fix: u32) -> PathBuf {
     let path = fixture.folder().join(format!("fix{fix}.so"));
-    hotfix("build").arg(fixture.old()).arg(fixture.patch(fix)).arg("-o").arg(&path).run().ok();
+    hotfix(if fixture.header.get("module").is_some() { "build" } else { "build --skip main" })
+        .arg(fixture.old())
+        .arg(fixture.patch(fix))
+        .arg("-o")
+        .arg(&path)
+        .run()
+        .ok();
     path
 }
 

@@ -125,7 +125,7 @@ impl fmt::Display for Error {
                 "thread {tid} cannot be stopped: it is frozen or in uninterruptible sleep; try again when it has woken"
             ),
             Self::Unsafe { reason, advice } => write!(f, "{reason}; {advice}"),
-            Self::Call(failure) => write!(f, "a function called in the target {failure}"),
+            Self::Call(failure) => write!(f, "the call {failure}"),
         }
     }
 }

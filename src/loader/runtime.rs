@@ -4,7 +4,7 @@
 use super::scope::{Member, Scope};
 use crate::address::FileAddress;
 use crate::elf::Symbols;
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use hotfix_injector::{Address, Arg, Error, Frame, Library, Script, Stopped, Syscall, Tracer, Walker};
 use std::cell::OnceCell;
 use std::time::Duration;
@@ -157,7 +157,7 @@ fn is_system(member: &Member) -> bool {
 /// Says which call it was that did not return.
 pub fn blame(what: &str, error: anyhow::Error) -> anyhow::Error {
     match error.downcast_ref() {
-        Some(Error::Call(failure)) => anyhow!("{what} {failure}; it was cut short, and the process runs on"),
+        Some(Error::Call(_)) => error.context(format!("{what} was cut short, and the process runs on")),
         _ => error,
     }
 }

@@ -173,7 +173,7 @@ fn a_patch_whose_hook_crashes_is_quarantined_at_once() {
     let site = Site::new(Shop::with("#if FIX\nint hotfix_on_attach(const char *arg) { __builtin_trap(); }\n#endif"));
     let (_daemon, _targets) = (site.daemon(), [(); 4].map(|()| site.start()));
     site.deploy(1, "fix.so", "--canary 25% --wait").exits(3).says("SIGILL");
-    site.store.await_fleet("fix.so quarantined: a unpatched 0/3");
+    site.store.await_fleet("fix.so quarantined: a unpatched 0/4");
 }
 
 #[test]

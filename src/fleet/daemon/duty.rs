@@ -75,11 +75,14 @@ impl Duty {
         (running || !self.exposure.is_zero()).then(|| release.bake.saturating_sub(self.exposure))
     }
 
-    pub fn count_crash(&mut self) {
-        if !self.is_suspended() {
-            self.crashes.retain(|crash| crash.elapsed() < CRASH_LOOP.1);
-            self.crashes.push(Instant::now());
+    /// Tells whether this is the crash that suspends the patch.
+    pub fn count_crash(&mut self) -> bool {
+        if self.is_suspended() {
+            return false;
         }
+        self.crashes.retain(|crash| crash.elapsed() < CRASH_LOOP.1);
+        self.crashes.push(Instant::now());
+        self.is_suspended()
     }
 
     pub fn is_suspended(&self) -> bool {

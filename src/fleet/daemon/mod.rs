@@ -14,8 +14,10 @@ mod workers;
 
 use super::audit::{Audit, Entry};
 use super::catalog::Catalog;
+use super::deployment::Deployment;
 use super::events::{Coverage, Event, Events};
 use super::ledger::Ledger;
+use super::record::Record;
 use super::report::Report;
 use super::rollout::{Crash, Ending, Rollout};
 use super::store::{Holder, Location};
@@ -23,6 +25,7 @@ use super::trust::Trust;
 use super::{files, metrics, spawn_vital};
 use anyhow::{Result, ensure};
 use duty::Duty;
+use hotfix_injector::{CallFailure, Error, Pid};
 use link::{Link, News};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
@@ -31,13 +34,13 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::process::ExitStatus;
+
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use survey::{Survey, Task};
-use targets::{Failure, Target, Targets, Work};
+use targets::{Failure, Targets, Work};
 use workers::{Job, WORKERS, Workers};
 
 /// A failed attach or detach is tried again after the first of these pauses; each pause is four times the last.
@@ -179,20 +182,31 @@ impl Daemon {
     fn serve(mut self, inbox: &Receiver<Message>) -> ! {
         loop {
             let wake = self.converge();
-            let first =
-                inbox.recv_timeout(wake.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now())));
-            // While the workers have plenty to do, one survey can serve many of their results.
-            if self.workers.backlog() > WORKERS {
-                std::thread::sleep(Duration::from_millis(20));
-            }
-            for message in first.into_iter().chain(inbox.try_iter()) {
-                match message {
-                    Message::Events(events) => events.iter().for_each(|event| self.hear(event)),
-                    Message::Orders(ledger, refused) => self.obey(ledger, refused),
-                    Message::Done(job, result) => self.finish(&job, result),
+            let patience = || wake.map_or(Duration::MAX, |wake| wake.saturating_duration_since(Instant::now()));
+            // Most of a machine's events concern no target, and are not worth a survey.
+            while !patience().is_zero()
+                && let Ok(message) = inbox.recv_timeout(patience())
+            {
+                if self.handle(message) {
+                    break;
                 }
             }
+            // While the workers have plenty to do, one survey can serve many of their results.
+            if self.workers.backlog() > 4 * WORKERS {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            inbox.try_iter().for_each(|message| _ = self.handle(message));
         }
+    }
+
+    /// Tells whether the message mattered.
+    fn handle(&mut self, message: Message) -> bool {
+        match message {
+            Message::Events(events) => return events.iter().filter(|event| self.hear(event)).count() > 0,
+            Message::Orders(ledger, refused) => self.obey(ledger, refused),
+            Message::Done(job, result) => self.finish(&job, result),
+        }
+        true
     }
 
     /// Starts the work that is due and brings the report up to date. Returns when to do so again.
@@ -253,6 +267,8 @@ impl Daemon {
         let earlier = target.failures.remove(name);
         self.targets.look_at(pid);
         let Some(target) = self.targets.by_pid.get_mut(&pid) else { return };
+        let cause = result.as_ref().err().and_then(anyhow::Error::downcast_ref);
+        let hook_crashed = matches!(cause, Some(Error::Call(failure)) if !matches!(failure, CallFailure::TimedOut(_)));
         let problem = match result {
             Ok(()) if target.look.patches != job.expected => return,
             Ok(()) => "its patches do not change".into(),
@@ -264,40 +280,46 @@ impl Daemon {
             self.shared.audit.log(Entry::new(action, Some(&job.cause), problem).on(pid));
         }
         let pause = earlier.map_or(RETRY_PAUSES.0, |earlier| RETRY_PAUSES.1.min(earlier.pause * 4));
+        let words = format!("was spared a crash: {brief}");
         target.failures.insert(name.clone(), Failure { problem: brief, pause, retry: Instant::now() + pause });
         self.targets.look_in(pid, pause);
-    }
-
-    fn hear(&mut self, event: &Event) {
-        if let (Some(target), Event::Ended { status, .. }) = (self.targets.hear(event), event) {
-            self.judge(&target, *status);
+        if hook_crashed {
+            self.blame(|duty| duty.deployment.id == job.cause.id, pid, Ending::Crashed, &words, true);
         }
     }
 
-    /// Decides what the end of a process says of the patches that it had.
-    fn judge(&mut self, target: &Target, status: Option<ExitStatus>) {
-        let (ending, words) = Ending::of(status);
-        let mut quarantined = false;
-        for duty in self.duties.iter_mut().filter(|duty| ending != Ending::Clean && target.is_taking(duty)) {
-            let Some(release) = &duty.deployment.record.release else { continue };
-            let (node, sha256) = (self.shared.options.node.clone(), release.sha256.clone());
-            let action = if matches!(duty.deployment.rollout, Rollout::Baking { .. }) {
-                duty.deployment.rollout =
-                    Rollout::Quarantined(Crash { node, pid: target.pid(), ending: words.clone(), sha256 });
-                _ = self.link.send(News::Quarantine(duty.deployment.id.clone(), duty.deployment.rollout.clone()));
-                quarantined = true;
+    fn hear(&mut self, event: &Event) -> bool {
+        let Event::Ended { pid, status } = *event else { return self.targets.hear(event) };
+        if let Some(target) = self.targets.by_pid.remove(&pid) {
+            let (ending, words) = Ending::of(status);
+            self.blame(|duty| target.is_taking(duty), pid, ending, &words, target.changed.elapsed() < EARLY_CRASH);
+        }
+        true
+    }
+
+    /// Decides what the way in which a process ended says of the patches that are `suspect`.
+    fn blame(&mut self, suspect: impl Fn(&Duty) -> bool, pid: Pid, ending: Ending, words: &str, is_early: bool) {
+        let mut halted = false;
+        for duty in self.duties.iter_mut().filter(|duty| ending != Ending::Clean && suspect(duty)) {
+            let Deployment { id, record: Record { release: Some(release), .. }, rollout, .. } = &mut duty.deployment
+            else {
+                continue;
+            };
+            let action = if matches!(rollout, Rollout::Baking { .. }) {
+                let (node, sha256) = (self.shared.options.node.clone(), release.sha256.clone());
+                *rollout = Rollout::Quarantined(Crash { node, pid, ending: words.into(), sha256 });
+                _ = self.link.send(News::Quarantine(id.clone(), rollout.clone()));
+                halted = true;
                 "quarantine"
             } else if ending == Ending::Crashed {
-                if target.changed.elapsed() < EARLY_CRASH {
-                    duty.count_crash();
-                }
+                halted |= is_early && duty.count_crash();
                 "crash"
             } else {
                 continue;
             };
-            self.shared.audit.log(Entry::new(action, Some(&duty.deployment), &words).on(target.pid()));
+            self.shared.audit.log(Entry::new(action, Some(&duty.deployment), words).on(pid));
         }
-        if quarantined {
+        if halted {
             self.commit();
         }
     }

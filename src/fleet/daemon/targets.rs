@@ -91,29 +91,27 @@ impl Targets {
         self.agenda.insert((Instant::now() + delay, pid));
     }
 
-    /// Returns the target if the event is its end.
-    pub fn hear(&mut self, event: &Event) -> Option<Target> {
+    /// Tells whether the event calls for a look.
+    pub fn hear(&mut self, event: &Event) -> bool {
+        let sought = |id: &Option<Vec<u8>>| {
+            id.as_ref().map_or(!self.builds.is_empty(), |id| self.builds.contains(&hex::encode(id)))
+        };
         match *event {
-            Event::Loaded { pid, ref build_id } => {
-                let sought =
-                    build_id.as_ref().map_or(!self.builds.is_empty(), |id| self.builds.contains(&hex::encode(id)));
+            Event::Loaded { pid, ref build_id } if sought(build_id) || self.parents.contains(&pid) => {
                 self.by_pid.entry(pid).and_modify(|target| target.loaded = Instant::now());
-                if sought || self.parents.contains(&pid) {
-                    self.parents.insert(pid);
-                    // With no word of libraries, the loader's work has to be awaited.
-                    let delays: &[_] = if self.events.coverage == Coverage::Programs { &[0, 10, 100] } else { &[0] };
-                    delays.iter().for_each(|&delay| self.look_in(pid, Duration::from_millis(delay)));
-                }
+                self.parents.insert(pid);
+                // With no word of libraries, the loader's work has to be awaited.
+                let delays: &[_] = if self.events.coverage == Coverage::Programs { &[0, 10, 100] } else { &[0] };
+                delays.iter().for_each(|&delay| self.look_in(pid, Duration::from_millis(delay)));
             }
             Event::Forked { parent, child } if self.parents.contains(&parent) => {
                 self.parents.insert(child);
                 self.look_in(child, Duration::ZERO);
             }
-            Event::Forked { .. } => {}
             Event::Lost => self.next_scan = self.next_scan.map(|due| due.min(Instant::now() + Duration::from_secs(1))),
-            Event::Ended { pid, .. } => return self.by_pid.remove(&pid),
+            _ => return false,
         }
-        None
+        true
     }
 
     /// Takes the looks that are due, and returns when the next one will be.

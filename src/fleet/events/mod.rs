@@ -100,7 +100,13 @@ impl Events {
         };
         let shared = Arc::new(Shared { epoll, followed: Mutex::default() });
         let mut listener = Listener { shared: shared.clone(), rings, connector };
-        super::spawn_vital(move || std::iter::repeat_with(|| listener.wait()).for_each(deliver));
+        super::spawn_vital(move || {
+            loop {
+                deliver(listener.wait());
+                // A program starts with a burst of events, for which one more wake-up is enough.
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        });
         Ok(Self { shared, coverage })
     }
 
