@@ -7,6 +7,7 @@ use crate::live::{self, PatchStatus};
 use crate::{AttachOptions, Patch};
 use anyhow::Result;
 use hotfix_injector::Process;
+use iced_x86::{Decoder, DecoderOptions, Encoder};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::Sender;
@@ -31,6 +32,8 @@ pub struct Workers {
 
 impl Workers {
     pub fn start(shared: &Arc<Shared>, daemon: &Sender<Message>) -> Arc<Self> {
+        // iced-x86 builds its tables at their first use, which would otherwise be in every forked helper anew.
+        _ = (Decoder::new(64, &[], DecoderOptions::NONE), Encoder::new(64));
         let workers = Arc::<Self>::default();
         for _ in 0..WORKERS {
             let (workers, shared, daemon) = (workers.clone(), shared.clone(), daemon.clone());
