@@ -1,6 +1,5 @@
 # Lua 5.4.7 to 5.4.8 by clang and lld. Two string literals become named constants, whose addresses the new code
 # compares: the functions that return them have to agree with it, although their own code reads the same.
-#: needs clang, lld and a download
 #: ask return tour() => toured
 #: shell cmp answers answers.0
 #: ask return count() => 1
