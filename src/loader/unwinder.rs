@@ -125,7 +125,7 @@ fn function_records(table: &[u8]) -> impl Iterator<Item = u64> {
 }
 
 /// glibc loads its unwinder only when `backtrace` is first called, and by then we are gone. For a
-/// program that may call it, loads the unwinder now; returns the new scope if that worked.
+/// program that may call it or load a plug-in, loads the unwinder now; returns the new scope if that worked.
 ///
 /// Cancellation needs no such care. Code with clean-ups in its unwind tables has loaded the unwinder
 /// already, and glibc runs the others when the unwinder finds no table.
@@ -133,9 +133,10 @@ pub fn load_if_wanted(tracer: &Tracer, scope: &Scope, module: &Module, image: &I
     let absent =
         tables(image).next().is_some() && !scope.members.iter().any(|member| member.is_called(LIBGCC.as_bytes()));
     let mut users = scope.members.iter().filter(|member| member.is_program() || member.module().range == module.range);
+    // A plug-in may bring exceptions to a program that has had none.
     let wanted = absent
         && (image.imports.iter().any(|import| import.name == "backtrace")
-            || users.any(|member| member.exports.imports("backtrace")));
+            || users.any(|member| ["backtrace", "dlopen"].iter().any(|name| member.exports.imports(name))));
     find_library(&wanted.then(|| scope.process.root())?, &[], LIBGCC)?;
     Wanted::local(LIBGCC.into()).open(&Runtime::new(tracer, scope)).ok()?;
     scope.read_again().ok()
