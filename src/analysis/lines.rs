@@ -33,7 +33,9 @@ pub fn only_lines_moved((old, old_id): (&Program, Id), (new, new_id): (&Program,
         }
     }
     let (Some(old_debug), Some(new_debug)) = (old.debug, new.debug) else { return Ok(false) };
-    let (old_rows, new_rows) = (old_debug.lines(old_span)?, new_debug.lines(new_span)?);
+    let sides = [(old_debug, old_span), (new_debug, new_span)];
+    let [old_rows, new_rows] =
+        super::both(old_debug.lines_are_slow(old_span)?, |side| sides[side].0.lines(sides[side].1))?;
     let names_a_file = names_a_file(new, new_id);
     Ok(moved.into_iter().all(|(offset, (old_number, new_number))| {
         let rest = Span { start: new_span.start.offset(offset), ..new_span };

@@ -10,6 +10,8 @@ use std::path::Path;
 
 /// Each name repeats its folder, so the size of the table is no bound.
 const MAX_FILE_NAMES: usize = 16 << 20;
+/// The lines of a unit of this size take about half a millisecond to read.
+const LARGE_UNIT: usize = 128 << 10;
 
 /// From `address` on, the code belongs to this line. Several rows may share an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,6 +112,12 @@ impl DebugInfo {
         let rows = &rows[..rows.partition_point(|row| row.address < span.end)];
         let in_force = rows[..rows.partition_point(|row| row.address <= span.start)].last().map(|row| row.address);
         Ok(&rows[rows.partition_point(|row| Some(row.address) < in_force)..])
+    }
+
+    /// Whether [`Self::lines`] would first have to read a table that is worth a thread.
+    pub fn lines_are_slow(&self, span: Span) -> Result<bool> {
+        let unit = self.unit_at(span.start)?.map(|unit| self.skeleton(unit)).transpose()?;
+        Ok(unit.is_some_and(|unit| unit.slot.bytes.len() > LARGE_UNIT && !unit.unit.lines.rows.is_known()))
     }
 
     /// The line that the instruction at `address` was compiled from.

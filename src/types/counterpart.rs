@@ -136,10 +136,11 @@ fn everywhere<'a>(
 
 /// Those of `nodes` that give their name to a defined record or enum in `scope`.
 fn matching<'a>(nodes: Vec<Node<'a>>, scope: &[&str]) -> Result<Vec<Type<'a>>> {
-    let mut found = Vec::new();
+    let (mut found, mut seen) = (Vec::new(), FxHashSet::default());
     for node in nodes {
         let ty = Type::at(node);
-        if is_definition(ty)? && ty.label()? == node.source_name()? && node.scope()? == scope {
+        if is_definition(ty)? && ty.label()? == node.source_name()? && node.scope()? == scope && seen.insert(ty.bare()?)
+        {
             found.push(ty);
         }
     }

@@ -9,7 +9,7 @@ use super::reach::{Reach, Root, RootRole, Source};
 use super::record::bare_name;
 use super::spell::qualified_name;
 use super::table::changed_row;
-use crate::dwarf::Node;
+use crate::dwarf::{Language, Node};
 use crate::refusal::{Comparison, Row, Rule, Violation};
 use anyhow::Result;
 use rustc_hash::FxHashSet;
@@ -65,9 +65,13 @@ struct Judge<'r, 'a> {
 }
 
 impl<'a> Judge<'_, 'a> {
-    /// `None` if no type counts as private.
-    fn sides(&mut self) -> Result<Option<&mut (Privacy<'a>, Privacy<'a>)>> {
-        if self.privacy.is_none() && !self.calls_may_mix {
+    /// `None` if `ty` plainly is not private: C has no generics to carry a local type out of its function.
+    fn sides(&mut self, ty: Type<'a>) -> Result<Option<&mut (Privacy<'a>, Privacy<'a>)>> {
+        let is_global_c = |node: Node| anyhow::Ok(node.language()? == Language::C && node.parent()?.is_none());
+        if self.calls_may_mix || ty.bare()?.map_or(Ok(true), is_global_c)? {
+            return Ok(None);
+        }
+        if self.privacy.is_none() {
             let changed =
                 self.reach.roots.iter().filter(|root| matches!(root.role, RootRole::Replaced | RootRole::Added));
             let new = Privacy::new(self.reach.new, &changed.clone().map(|root| root.new).collect::<Vec<_>>(), None)?;
@@ -80,7 +84,7 @@ impl<'a> Judge<'_, 'a> {
     /// Whether a function, in both versions, is called only within a call of changed code.
     fn is_confined(&mut self, signatures: PairId) -> Result<bool> {
         let pair = &self.reach.graph.pairs[signatures];
-        let Some((old, new)) = self.sides()? else { return Ok(false) };
+        let Some((old, new)) = self.sides(pair.new)? else { return Ok(false) };
         Ok(new.is_confined(pair.new)? && old.is_confined(pair.old)?)
     }
 
@@ -88,7 +92,7 @@ impl<'a> Judge<'_, 'a> {
     /// that uses it can be handed an old object instead.
     fn is_excused(&mut self, pair: PairId) -> Result<bool> {
         let reach = self.reach;
-        let Some((old, new)) = self.sides()? else { return Ok(false) };
+        let Some((old, new)) = self.sides(reach.graph.pairs[pair].new)? else { return Ok(false) };
         let (mut pending, mut seen) = (vec![pair], FxHashSet::from_iter([pair]));
         while let Some(pair) = pending.pop() {
             if !new.is_confined(reach.graph.pairs[pair].new)? {
