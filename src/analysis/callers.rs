@@ -286,7 +286,8 @@ impl Checker<'_, '_, '_> {
     }
 
     fn way_forward(&self, function: &Entity, callers: &[Id]) -> String {
-        if callers.iter().all(|id| self.selection.held.contains(id)) {
+        let is_kept = |&id: &Id| self.selection.held.contains(&id) || !self.study.old.is_entry(id);
+        if callers.iter().all(is_kept) && !self.selection.held.is_empty() {
             "Replace those callers too; if one never returns, the fix needs a restart.".into()
         } else if self.study.kind == Kind::Rebuild {
             "The new build no longer has those callers, yet the process may call them. Keep them in it.".into()

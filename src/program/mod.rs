@@ -8,6 +8,7 @@ mod pointers;
 mod scan;
 mod sorted;
 pub mod source;
+mod tables;
 
 pub use items::{Class, Id, Item, Region};
 pub use original::originals;

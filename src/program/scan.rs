@@ -1,6 +1,7 @@
 //! Finds every address that instructions hold.
 
-use super::{Class, Id, Pointer, Program, Region, Sorted, Target, Word};
+use super::tables::{Lookups, table_entries};
+use super::{Class, Id, Pointer, Program, Region, Sorted, Word};
 use crate::address::{FileAddress, Span};
 use crate::elf::{self, Form};
 use goblin::elf::reloc::{R_X86_64_32, R_X86_64_32S, R_X86_64_64};
@@ -95,39 +96,24 @@ impl Scanner<'_, '_> {
         let (program, span) = (self.program, self.program[id].span);
         let (mut decoder, mut instruction) = (program.decoder(span), Instruction::new());
         let (first, fixed) = (self.references.len(), program.binary.is_fixed_address());
-        // The address that each register was last given, and the table entry just loaded through one.
-        let (mut held, mut loaded) = ([None; 16], None);
-        let mut has_table = false;
+        let mut lookups = Lookups::default();
         while decoder.can_decode() {
             decoder.decode_out(&mut instruction);
             if instruction.op0_kind() == OpKind::NearBranch64 {
                 self.branch(span, &instruction);
-            } else if instruction.memory_base() == Register::RIP {
-                self.relative(&decoder, &instruction);
-                if instruction.mnemonic() == Mnemonic::Lea {
-                    held[instruction.op0_register().number() % 16] =
-                        Some(FileAddress(instruction.memory_displacement64()));
-                }
-            } else if instruction.mnemonic() == Mnemonic::Movsxd && instruction.memory_index_scale() == 4 {
-                loaded = Some((instruction.op0_register(), instruction.memory_base()));
-            } else if instruction.mnemonic() == Mnemonic::Add {
-                let operands = (instruction.op0_register(), instruction.op1_register());
-                if let Some((_, base)) =
-                    loaded.take_if(|&mut (entry, base)| [(entry, base), (base, entry)].contains(&operands))
-                {
-                    self.tables.extend(held[base.number() % 16].map(|table| (table, id)));
-                    has_table = true;
-                }
-            } else if instruction.is_jmp_near_indirect() {
-                has_table = true;
+                continue;
             }
-            if fixed && instruction.len() >= 5 && instruction.op0_kind() != OpKind::NearBranch64 {
+            if instruction.memory_base() == Register::RIP {
+                self.relative(&decoder, &instruction);
+            }
+            if fixed && instruction.len() >= 5 {
                 self.absolute(&decoder, &instruction);
             }
+            lookups.see(&instruction);
         }
-        // A jump table's address may be loaded far from its use, but its contents give it away.
-        let unnamed = self.references[first..].iter().filter(|found| has_table && found.how == Use::Address);
-        let tables = unnamed.filter(|found| found.item.is_none() && is_jump_table(program, found.address, id));
+        // A table's address may be loaded far from its use, so its contents must confirm it.
+        let addresses = self.references[first..].iter().filter(|found| found.how == Use::Address);
+        let tables = addresses.filter(|found| lookups.may_use(program, found, id));
         self.tables.extend(tables.map(|table| (table.address, id)));
     }
 
@@ -194,7 +180,7 @@ fn memory_use(instruction: &Instruction) -> Use {
     u8::try_from(instruction.memory_size().size()).ok().filter(|&size| size > 0).map_or(Use::Address, Use::Access)
 }
 
-fn constant_address(program: &Program, word: &Word) -> Option<FileAddress> {
+pub(super) fn constant_address(program: &Program, word: &Word) -> Option<FileAddress> {
     match word.pointer {
         Pointer::Address(address) if !word.guessed && program.is_in(address, Region::Constant) => Some(address),
         _ => None,
@@ -217,36 +203,4 @@ fn boundaries(program: &Program) -> Vec<FileAddress> {
     let own: Vec<_> = read.iter().filter(is_own).collect();
     starts.extend(own);
     starts
-}
-
-fn table_entry(program: &Program, start: FileAddress, index: u64) -> Option<Word> {
-    let (at, form) = (start.offset(4 * index as i64), Form::Relative32 { origin: -i32::try_from(4 * index).ok()? });
-    Some(Word::new(at, form, form.read(at, program.bytes(Span::new(at, 4)))?))
-}
-
-/// Whether the entry leads into `user` or one of its other parts. clang sends impossible cases to the function's end.
-fn leads_into(program: &Program, entry: &Word, user: Id) -> bool {
-    let is_kin = |id: Id| super::names::base(program[id].symbol()) == super::names::base(program[user].symbol());
-    entry.pointer == Pointer::Address(program[user].span.end)
-        || matches!(program.follow(entry), Target::Item(id, _) if program[id].class == Class::Code && is_kin(id))
-}
-
-/// Compilers make no table of fewer than four cases, which tells one from numbers that happen to fit.
-fn is_jump_table(program: &Program, start: FileAddress, user: Id) -> bool {
-    let is_case = |index| table_entry(program, start, index).is_some_and(|entry| leads_into(program, &entry, user));
-    start.0.is_multiple_of(4)
-        && program.is_in(start, Region::Constant)
-        && program.word_at(start).is_none()
-        && (0..3).all(is_case)
-}
-
-/// The entries of a jump table, or of LLVM's relative form of a table of constants.
-fn table_entries(program: &Program, start: FileAddress, user: Id) -> Vec<Word> {
-    let to_code = is_jump_table(program, start, user);
-    let is_entry = |entry: &Word| match constant_address(program, entry) {
-        _ if to_code => leads_into(program, entry, user),
-        address => address.is_some_and(|address| address != start),
-    };
-    let count = if program.is_in(start, Region::Constant) { program.extent(start).len() / 4 } else { 0 };
-    (0..count).map_while(|index| table_entry(program, start, index)).take_while(is_entry).collect()
 }

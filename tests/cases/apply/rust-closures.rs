@@ -21,10 +21,10 @@ fn answer(prices: &[Box<dyn Fn(i64) -> i64>], x: i64) -> String {
 }
 
 fn main() {
-    let prices = black_box(pricing as fn(i64) -> _)(1000);
-    let answer = black_box(answer as fn(_, _) -> _);
+    let prices = black_box(pricing as fn(i64) -> Vec<Box<dyn Fn(i64) -> i64>>)(1000);
+    let answer = black_box(answer as fn(&[Box<dyn Fn(i64) -> i64>], i64) -> String);
     println!("ready");
     for line in std::io::stdin().lines() {
-        println!("{}", answer(black_box(&prices), line.unwrap().parse().unwrap()));
+        println!("{}", answer(&prices, line.unwrap().parse().unwrap()));
     }
 }
