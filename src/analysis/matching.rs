@@ -140,9 +140,14 @@ impl<'a> Matcher<'_, 'a> {
         let rest = if is_rust {
             // A name holds only if none in its group has come or gone, since closures are numbered.
             let before = self.pairs.len();
-            let rest = self.pair_unique(group.clone(), name_and_file)?;
-            let rest = self.pair_unique(rest, name)?;
-            if !is_positional && rest.olds.is_empty() && rest.news.is_empty() {
+            // Closures that trade places keep their names, but not their shapes.
+            let shape = |program: &Program, member: Member| {
+                (is_positional && class == Class::Code).then(|| shape(program, member.id))
+            };
+            let rest =
+                self.pair_unique(group.clone(), |program, it| Ok((name_and_file(program, it)?, shape(program, it))))?;
+            let rest = self.pair_unique(rest, |program, it| Ok((name(program, it)?, shape(program, it))))?;
+            if rest.olds.is_empty() && rest.news.is_empty() {
                 return Ok(());
             }
             self.pairs.truncate(before);

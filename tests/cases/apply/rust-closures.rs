@@ -1,4 +1,5 @@
 // A live boxed closure gets its new body, and a panic's backtrace passes through new code.
+//: flags -O -C codegen-units=1
 //: ask 5 => 1015 twice
 //: attach
 //: ask 5 => 1020 double
