@@ -9,7 +9,7 @@ use super::x86::{Memory, Survey};
 use anyhow::Result;
 use hotfix_agent::{Class, Route};
 use hotfix_injector::{Address, Mapping};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::mem::offset_of;
 use std::ops::Range;
 
@@ -49,13 +49,18 @@ impl OldCode {
     pub fn survey(session: &Session) -> Result<Self> {
         let ledger = session.ledger();
         let owners = ledger.owners(&ledger.patches);
-        let mut versions = BTreeMap::new();
+        let (mut versions, mut parts) = (BTreeMap::new(), HashMap::new());
         for &entry in ledger.change.iter().flat_map(|change| &change.gated) {
             let redirect = &ledger.redirects[&entry];
-            let body = owners.get(&entry).and_then(|owner| Some((&ledger.images[owner.patch.image], owner.body?)));
+            let body = owners.get(&entry).and_then(|owner| Some((owner.patch.image, owner.body?.code)));
             let pristine = Pristine { process: session.process(), claims: &session.claims };
-            let view = View { pristine, mappings: &session.mappings, image: body.map(|(image, _)| image) };
-            let spans = body.map_or_else(|| redirect.spans.clone(), |(image, body)| with_cold_parts(image, body.code));
+            let view = View { pristine, mappings: &session.mappings, image: body.map(|(it, _)| &ledger.images[it]) };
+            let spans = match body.zip(view.image) {
+                Some(((index, code), image)) => {
+                    with_cold_parts(image, parts.entry(index).or_insert_with(|| cold_parts(image)), code)
+                }
+                None => redirect.spans.clone(),
+            };
             let mut survey = Survey::new(spans, &view)?;
             if body.is_none() && redirect.copies_all {
                 // The copy's branches to the entry stay in the copy.
@@ -120,10 +125,24 @@ impl OldCode {
     }
 }
 
+/// The cold parts in a patch, by their [`stem`].
+type ColdParts<'a> = HashMap<&'a str, Vec<Range<Address>>>;
+
+fn cold_parts(image: &Loaded) -> ColdParts<'_> {
+    let mut parts = ColdParts::new();
+    for (name, range) in image.functions.iter().filter(|(name, _)| name.contains(".cold")) {
+        parts.entry(stem(name)).or_default().push(range.clone());
+    }
+    parts
+}
+
+/// What `f`, `f.part.0.cold` and `f [clone .cold]` have in common.
+fn stem(name: &str) -> &str {
+    name.split_once('.').map_or(name, |(stem, _)| stem.trim_end_matches(" [clone "))
+}
+
 /// The image's function at `code`, and its cold parts, which a jump table may be the only way to.
-fn with_cold_parts(image: &Loaded, code: Address) -> Vec<Range<Address>> {
+fn with_cold_parts(image: &Loaded, parts: &ColdParts, code: Address) -> Vec<Range<Address>> {
     let Some((name, body)) = image.function_at(code) else { return vec![code..code] };
-    let is_part = |other: &str| other.strip_prefix(name.as_str()).is_some_and(|rest| rest.contains(".cold"));
-    let parts = image.functions.iter().filter(|(other, _)| is_part(other)).map(|(_, part)| part);
-    [body].into_iter().chain(parts).cloned().collect()
+    [body].into_iter().chain(parts.get(stem(name)).into_iter().flatten()).cloned().collect()
 }
