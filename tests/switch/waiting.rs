@@ -1,6 +1,6 @@
 //! Threads that hold a change up, and threads that must not notice one.
 
-use crate::common::{Fixture, Target, hotfix, wait_until};
+use crate::common::{Fixture, Footprint, Running, Target, hotfix, wait_until};
 use crate::states;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -67,16 +67,25 @@ int hotfix_on_attach(const char *arg)
 #endif
 "#;
 
-fn await_gates(target: &Target) {
-    wait_until("the gates to open", || states(target) == ["patch.so attaching"]);
-}
-
-#[test]
-fn a_parked_call_is_named_with_its_stack_and_nothing_changes() {
+/// A target with a thread parked in `encode`.
+fn parked() -> (Fixture, Target, Footprint) {
     let fixture = Fixture::c(PARKING);
     let mut target = fixture.start();
     let before = target.footprint();
     target.ask(1);
+    (fixture, target, before)
+}
+
+/// An attach that is waiting for the parked thread.
+fn begin_attach(fixture: &Fixture, target: &Target) -> Running {
+    let attach = hotfix("attach --timeout 10m").on(target).arg(fixture.patch(1)).spawn();
+    wait_until("the change to begin", || states(target) == ["patch.so attaching"]);
+    attach
+}
+
+#[test]
+fn a_parked_call_is_named_with_its_stack_and_nothing_changes() {
+    let (fixture, mut target, before) = parked();
     let outcome = hotfix("attach --timeout 50ms").on(&target).arg(fixture.patch(1)).run().exits(4);
     outcome.says("(parker) is in encode").says("round_trips (target)").says("--allow-active");
     target.assert_footprint(&before);
@@ -86,10 +95,7 @@ fn a_parked_call_is_named_with_its_stack_and_nothing_changes() {
 
 #[test]
 fn allow_active_lets_the_parked_call_go_on_into_new_code() {
-    let fixture = Fixture::c(PARKING);
-    let mut target = fixture.start();
-    let before = target.footprint();
-    target.ask(1);
+    let (fixture, mut target, before) = parked();
     hotfix("attach --allow-active").on(&target).arg(fixture.patch(1)).run().ok();
     assert_eq!(target.ask(2), "-1");
     target.ask(1);
@@ -117,12 +123,8 @@ fn a_call_that_parks_after_the_drain_ends_in_old_code_and_the_next_command_finis
 
 #[test]
 fn ctrl_c_rolls_back() {
-    let fixture = Fixture::c(PARKING);
-    let mut target = fixture.start();
-    let before = target.footprint();
-    target.ask(1);
-    let attach = hotfix("attach --timeout 10m").on(&target).arg(fixture.patch(1)).spawn();
-    await_gates(&target);
+    let (fixture, target, before) = parked();
+    let attach = begin_attach(&fixture, &target);
     kill(Pid::from_raw(attach.pid()), Signal::SIGINT).unwrap();
     assert_ne!(attach.finish().code, 0);
     target.assert_footprint(&before);
@@ -131,12 +133,8 @@ fn ctrl_c_rolls_back() {
 
 #[test]
 fn a_child_that_is_forked_in_mid_change_recovers_from_its_own_journal() {
-    let fixture = Fixture::c(PARKING);
-    let mut target = fixture.start();
-    let before = target.footprint();
-    target.ask(1);
-    let attach = hotfix("attach --timeout 10m").on(&target).arg(fixture.patch(1)).spawn();
-    await_gates(&target);
+    let (fixture, mut target, before) = parked();
+    let attach = begin_attach(&fixture, &target);
     assert_eq!(target.ask(3), "1");
     attach.kill();
 
@@ -151,12 +149,8 @@ fn a_child_that_is_forked_in_mid_change_recovers_from_its_own_journal() {
 
 #[test]
 fn two_commands_take_turns() {
-    let fixture = Fixture::c(PARKING);
-    let mut target = fixture.start();
-    let before = target.footprint();
-    target.ask(1);
-    let attach = hotfix("attach --timeout 10m").on(&target).arg(fixture.patch(1)).spawn();
-    await_gates(&target);
+    let (fixture, mut target, before) = parked();
+    let attach = begin_attach(&fixture, &target);
     let detach = hotfix("detach").on(&target).spawn();
     assert_eq!(target.ask(2), "0");
     attach.finish().ok();
