@@ -36,9 +36,12 @@ impl Built {
 
     /// The patch that `binary` holds, if `hotfix build` made it.
     pub fn read(binary: &Binary) -> Result<Option<Self>> {
+        binary.section(SECTION).map(|section| Self::decode(binary.contents(section))).transpose()
+    }
+
+    fn decode(section: &[u8]) -> Result<Self> {
         const DAMAGED: &str = "it is a damaged built patch; build or copy it again";
-        let Some(section) = binary.section(SECTION) else { return Ok(None) };
-        let (version, rest) = binary.contents(section).split_first_chunk().context(DAMAGED)?;
+        let (version, rest) = section.split_first_chunk().context(DAMAGED)?;
         let version = u32::from_le_bytes(*version);
         ensure!(
             version == VERSION,
@@ -49,13 +52,17 @@ impl Built {
         let mut bytes = Vec::new();
         ZlibDecoder::new(packed).take(SIZE_LIMIT).read_to_end(&mut bytes).context(DAMAGED)?;
         ensure!((bytes.len() as u64) < SIZE_LIMIT, "it unpacks to more than the limit of 1 GiB");
-        postcard::from_bytes(&bytes).map(Some).context(DAMAGED)
+        postcard::from_bytes(&bytes).context(DAMAGED)
     }
 
     pub fn to_file(&self) -> Result<Vec<u8>> {
+        elf::container(SECTION, &self.encode()?)
+    }
+
+    fn encode(&self) -> Result<Vec<u8>> {
         let mut packed = Vec::new();
         ZlibEncoder::new(&*postcard::to_stdvec(self)?, Compression::default()).read_to_end(&mut packed)?;
-        elf::container(SECTION, &[&VERSION.to_le_bytes()[..], &plan::digest([&*packed]), &packed].concat())
+        Ok([&VERSION.to_le_bytes()[..], &plan::digest([&*packed]), &packed].concat())
     }
 
     pub fn is_for(&self, old: &Binary) -> bool {
@@ -96,4 +103,105 @@ impl Built {
 fn loaded_digest(binary: &Binary) -> Digest {
     let loaded = binary.sections().iter().filter(|section| section.has(goblin::elf::section_header::SHF_ALLOC));
     plan::digest(loaded.map(|section| binary.contents(section)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::address::{FileAddress, Span};
+    use crate::analysis::Replaced;
+    use crate::plan::*;
+    use crate::refusal::Place;
+
+    /// [`sample`], as format 1 stores it. Every later release must read these very bytes.
+    const FORMAT_1: &str = "\
+        0100000010bb17abf437177f064a44df7efa3e637f02377d7d954a1469d8ab94e833a06c789c958bd90ac230000433495b3518ef680f\
+        afd63eeb3749b522a808a2febe01e973e8c0c22cecf2e40eb540d5fb2a87233c2802ea34272bd61e58b22a37826dab3d2df792aae543\
+        71728f9d8a8c880c91917464b7176921b01aa4d5522aab850b41e05a18da802b7c10f4ff4223b211e5841bf2f082370606f01d7a1879\
+        18c7709924d3945986650ee7053109a5871f9bde2acf";
+
+    /// A value with every field and variant, no two alike.
+    fn sample() -> Built {
+        let (at, span) = (FileAddress, |start| Span::new(FileAddress(start), 7));
+        let reasons = [Reason::Code, Reason::ExceptionTable, Reason::Constant("c".into()), Reason::Callee("d".into())];
+        let values = [
+            Value::Image(at(1)),
+            Value::Module(at(2)),
+            Value::ModuleWord(at(3)),
+            Value::ModuleTlsId,
+            Value::Import(4),
+            Value::Variable(5),
+        ];
+        let fields = [Field::Absolute64, Field::Absolute32, Field::Relative32].into_iter().cycle();
+        let kinds = [ImportKind::Address, ImportKind::TlsId, ImportKind::TlsOffset, ImportKind::ThreadPointerOffset];
+        let image = Image {
+            segments: [Access::Read, Access::ReadExecute, Access::ReadWrite]
+                .map(|access| Segment { span: span(6), access })
+                .into(),
+            chunks: vec![Chunk { start: at(7), bytes: vec![8, 9] }],
+            fixups: fields.zip(values).map(|(field, value)| Fixup { at: at(10), field, value, addend: -11 }).collect(),
+            imports: kinds
+                .map(|kind| Import {
+                    name: "i".into(),
+                    version: Some("v".into()),
+                    weak: true,
+                    kind,
+                    resolver: Some(at(12)),
+                })
+                .into(),
+            libraries: vec!["l".into()],
+            search_path: vec!["/s".into()],
+            unpacked: vec![Unpacked { name: "u".into(), bytes: vec![13] }],
+            unwinder: Some(Unwinder::Llvm(at(14))),
+            variables: vec![Variable { name: "w".into(), identity: [15; 32], layout: [16; 32], span: span(17) }],
+            functions: vec![Function { name: "g".into(), span: span(18) }],
+            eh_frame: span(19),
+            bundled_eh_frames: vec![span(20)],
+            constructors: vec![at(21)],
+            bundled_constructors: vec![at(22)],
+            exports: vec![("e".into(), at(23))],
+            on_attach: Some(at(24)),
+            on_detach: Some(at(25)),
+        };
+        let (name, body, parts, landings, padding) =
+            ("f".into(), span(26), vec![span(27)], vec![at(28)], vec![span(29)]);
+        let original = Original { name, body, parts, digest: [30; 32], landings, padding };
+        let replacement =
+            |reason| Replacement { original: original.clone(), entry: at(31), reason, assumes: vec![at(32)] };
+        let place = Some(Place { file: "f.c".into(), line: 33 });
+        let replaced = vec![Replaced { name: "f".into(), reason: Reason::Code, place }];
+        Built {
+            verdict: Verdict {
+                patch: "p".into(),
+                module: "m".into(),
+                replaced,
+                added: vec!["a".into()],
+                notes: vec!["n".into()],
+            },
+            plan: Plan {
+                build_id: vec![34],
+                replacements: reasons.map(replacement).into(),
+                unchanged: vec![at(35)],
+                image,
+            },
+            contents: Some([36; 32]),
+            no_change: None,
+        }
+    }
+
+    #[test]
+    fn format_1_opens_whole() {
+        let (read, wanted) = (Built::decode(&hex::decode(FORMAT_1).unwrap()).unwrap(), sample());
+        assert_eq!((read.verdict, read.plan, read.contents), (wanted.verdict, wanted.plan, wanted.contents));
+    }
+
+    #[test]
+    fn any_damaged_byte_is_noticed() {
+        let whole = sample().encode().unwrap();
+        for at in 0..whole.len() {
+            let mut damaged = whole.clone();
+            damaged[at] ^= 1;
+            assert!(Built::decode(&damaged).is_err() && Built::decode(&whole[..at]).is_err(), "byte {at}");
+        }
+    }
 }
