@@ -161,3 +161,6 @@ impl Journal {
 pub fn words(fields: impl IntoIterator<Item = u64>) -> Vec<u8> {
     fields.into_iter().flat_map(u64::to_le_bytes).collect()
 }
+
+#[cfg(test)]
+mod tests;

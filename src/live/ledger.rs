@@ -231,7 +231,11 @@ impl Ledger {
         for image in self.images.iter_mut().filter(|image| image.module == module) {
             (image.readiness, image.is_hooked) = (Readiness::Spoiled, false);
         }
-        let stays = |patch: &Patch| self.images[patch.image].module != module;
+        let stays = |patch: &Patch| {
+            let image = &self.images[patch.image];
+            image.module != module
+                && image.bodies.keys().chain(&patch.restores).all(|it| self.redirects.contains_key(it))
+        };
         self.patches.retain(stays);
         self.unsettled.retain(|entry| self.redirects.contains_key(entry));
         if let Some(change) = &mut self.change {
