@@ -60,6 +60,18 @@ fn trials(path: &Path, can_build: bool) -> Vec<Trial> {
     forms.into_iter().map(trial).collect()
 }
 
+/// Takes out the options that bear on the verdict, which for a built patch is settled by `hotfix build`.
+fn take_rules(words: &mut Vec<String>) -> Vec<String> {
+    let mut is_value = false;
+    let is_rule = |word: &mut String| {
+        let has_value = matches!(word.as_str(), "--only" | "--skip");
+        std::mem::replace(&mut is_value, has_value)
+            || has_value
+            || matches!(word.as_str(), "--keep-values" | "--trust-callers" | "--unchecked")
+    };
+    words.extract_if(.., is_rule).collect()
+}
+
 /// One case in one form, against one live target.
 struct Play<'a> {
     fixture: &'a Fixture,
@@ -115,9 +127,11 @@ impl<'a> Play<'a> {
         words.drain(..usize::from(fix.is_some()));
         let mut patch = self.fixture.build(fix.unwrap_or(1), self.form);
         if let Some(old) = &self.build_from {
-            let built = patch.with_file_name("patch.so");
-            let rules = words.iter().filter(|word| ["--keep-values", "--unchecked"].contains(&word.as_str()));
-            let build = || hotfix("build").arg(old).arg(&patch).args(rules.clone()).arg("-o").arg(&built);
+            let rules = take_rules(&mut words);
+            let folder = patch.with_file_name(format!("built{}", rules.concat()));
+            let built = folder.join("patch.so");
+            fs::create_dir_all(folder).unwrap();
+            let build = || hotfix("build").arg(old).arg(&patch).args(&rules).arg("-o").arg(&built);
             if !built.exists() && build().run().code != 0 {
                 // Its refusal stands for attach's.
                 return build().spawn();
