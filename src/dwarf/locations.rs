@@ -41,10 +41,11 @@ impl<'a> Node<'a> {
         };
         let parse = |(from, expression): (_, Expression<Reader<'a>>)| {
             let mut operations = expression.operations(self.unit.slot.encoding);
-            let operations = std::iter::from_fn(|| operations.next().transpose()).collect::<Result<_, _>>()?;
-            Ok(Location { from, operations })
+            let operations = std::iter::from_fn(|| operations.next().transpose()).collect::<Result<_, _>>();
+            // gcc has operations that gimli does not know. Such an expression says nothing.
+            Location { from, operations: operations.unwrap_or_default() }
         };
-        found.into_iter().map(parse).collect()
+        Ok(found.into_iter().map(parse).collect())
     }
 
     fn listed(

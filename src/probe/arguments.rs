@@ -4,7 +4,8 @@
 use super::expression::Path;
 use super::path::{Spot, suggestion};
 use super::prologue::{Body, Prologue};
-use super::shape::{DEEPEST, Form, Shape, is_float};
+use super::result;
+use super::shape::Shape;
 use super::source::Function;
 use crate::dwarf::{Language, Node};
 use crate::program::names;
@@ -12,15 +13,13 @@ use crate::types::abi::{Call, Location, Passing};
 use crate::types::{Parameter, Signature};
 use anyhow::{Context, Result};
 use gimli::constants as dw;
-use hotfix_agent::probe::program::{KEPT, RETURN_ADDRESS, place_of};
-use std::collections::BTreeSet;
+use hotfix_agent::probe::program::{RETURN_ADDRESS, place_of};
 
 /// How much of an argument on the stack is copied.
 const LARGEST: u64 = 256;
 /// DWARF's numbers for the registers of [`Location::Integer`].
-const INTEGER_ARGUMENTS: [u16; 6] = [5, 4, 1, 2, 8, 9];
-const INTEGER_RESULTS: [u16; 2] = [0, 1];
-const FIRST_VECTOR: u16 = 17;
+pub const INTEGER_ARGUMENTS: [u16; 6] = [5, 4, 1, 2, 8, 9];
+pub const FIRST_VECTOR: u16 = 17;
 
 /// One byte of a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -79,27 +78,25 @@ impl<'a> Operands<'a> {
         if !unit.has_types {
             return Ok(Self::default());
         }
-        let signature = Signature::of(node)?;
-        // LLVM changes a private function's parameters without renaming it, and does not always say so.
-        let is_llvm = unit.producer.contains("clang") && unit.optimised;
-        let is_rewritten = names::is_derived(&function.symbol)
-            || node
-                .lineage()?
-                .iter()
-                .any(|it| it.number(dw::DW_AT_calling_convention) == Some(dw::DW_CC_nocall.0.into()));
-        let is_rust = node.origin()?.language()? == Language::Rust;
-        let call = if is_rewritten || is_rust { None } else { Call::of(&signature)? };
-        let by_convention = call.as_ref().filter(|_| !is_llvm || entity.external);
-        let described = Described::new(function, node)?;
+        let (signature, is_rust) = (Signature::of(node)?, node.origin()?.language()? == Language::Rust);
+        let is_optimised_by_llvm = unit.producer.contains("clang") && unit.optimised;
+        let is_marked = |it: &Node| it.number(dw::DW_AT_calling_convention) == Some(dw::DW_CC_nocall.0.into());
+        // LLVM drops a private function's unused parameters and results without renaming it. Old versions do not say so.
+        let is_pruned = node.lineage()?.iter().any(is_marked) || is_optimised_by_llvm && !is_rust && !entity.external;
+        let is_clone = names::is_derived(&function.symbol);
+        // A clone for a constant keeps its result. gcc's other clones may not.
+        let keeps_result = !is_clone || function.symbol.contains(".constprop.") && !function.symbol.contains(".isra.");
+        let call = if !keeps_result || is_rust { None } else { Call::of(&signature)? };
+        let (described, is_rust_call) = (Described::new(function, node)?, names::is_rust(&function.symbol));
 
         let mut all = Vec::new();
         for (index, parameter) in signature.parameters.iter().enumerate() {
             let shape = Shape::of(parameter.ty);
-            let place = match by_convention {
+            let place = match call.as_ref().filter(|_| !is_pruned && !is_clone).map(|call| &call.arguments[index]) {
                 // LLVM's callers pass nothing for a parameter that they know to be unused.
-                Some(_) if is_llvm && !described.is_used(parameter) => None,
-                Some(call) => Some(passed(&call.arguments[index], &INTEGER_ARGUMENTS, shape.size)),
-                None => described.locate(parameter, shape.size)?,
+                Some(passing) if is_optimised_by_llvm && !described.is_used(parameter, passing, shape.size) => None,
+                Some(passing) => Some(passed(passing, &INTEGER_ARGUMENTS, shape.size)),
+                None => described.locate(parameter, shape.size, is_rust_call && result::goes_by_address(&shape))?,
             };
             // A pack's parameters share a name, and some have none.
             let is_unique = |name: &&str| signature.parameters.iter().filter(|it| it.name == Some(name)).count() == 1;
@@ -109,11 +106,12 @@ impl<'a> Operands<'a> {
         forget_shared(&mut all);
         let shape = Shape::of(signature.result);
         if shape.size > 0 {
-            let by_rust = (is_rust && !is_rewritten).then(|| rust_result(&shape, &function.symbol, &all)).flatten();
-            let place = by_rust.or(call.map(|call| match call.result {
-                Passing::Indirect(_) => in_memory(),
-                direct => passed(&direct, &INTEGER_RESULTS, shape.size),
-            }));
+            let place = match call.map(|call| call.result) {
+                Some(Passing::Indirect(_)) => result::in_memory(&all),
+                Some(direct) => Some(passed(&direct, &result::INTEGERS, shape.size)),
+                None => (is_rust && !is_clone).then(|| result::of_rust(&shape, &function.symbol, &all)).flatten(),
+            };
+            let place = place.filter(|(bytes, behind)| !is_pruned || *behind || result::is_used(function, bytes));
             all.push(Operand::new("return".into(), shape, place, true));
         }
         Ok(Self { all, is_described: true })
@@ -132,13 +130,14 @@ impl<'a> Operands<'a> {
         Ok((operand, operand.whole().follow(path)?))
     }
 
-    /// The place at the entry that [`KEPT`] stands for, if the result needs it.
+    /// The place at the entry that `KEPT` stands for, if the result needs it.
     pub fn kept(&self) -> Option<u32> {
         place_of(INTEGER_ARGUMENTS[0]).filter(|_| self.all.iter().any(|it| it.at_return && it.behind_pointer))
     }
 }
 
-type Whereabouts = (Vec<Byte>, bool);
+/// The bytes of a value, or if the flag is set, of its address.
+pub type Whereabouts = (Vec<Byte>, bool);
 
 impl<'a> Operand<'a> {
     fn new(name: String, shape: Shape<'a>, place: Option<Whereabouts>, at_return: bool) -> Self {
@@ -172,11 +171,14 @@ impl<'a> Described<'a> {
         found.next().copied().filter(|_| found.next().is_none())
     }
 
-    fn is_used(&self, parameter: &Parameter) -> bool {
-        self.find(parameter).is_some_and(|node| node.has(dw::DW_AT_location))
+    fn is_used(&self, parameter: &Parameter, passing: &Passing, size: u64) -> bool {
+        // One on the stack has a location whether or not anything is ever put there.
+        let is_idle =
+            matches!(*passing, Passing::Stack(at) if !self.prologue.body.mentions(at as i64..(at + size) as i64));
+        !is_idle && self.find(parameter).is_some_and(|node| node.has(dw::DW_AT_location))
     }
 
-    fn locate(&self, parameter: &Parameter, size: u64) -> Result<Option<Whereabouts>> {
+    fn locate(&self, parameter: &Parameter, size: u64, by_address: bool) -> Result<Option<Whereabouts>> {
         let Some(node) = self.find(parameter) else { return Ok(None) };
         if let Some(constant) = node.wide_number(dw::DW_AT_const_value) {
             return Ok(Some((Byte::fit(Byte::known(constant), size.min(LARGEST)), false)));
@@ -186,7 +188,14 @@ impl<'a> Described<'a> {
         let mut found: Option<Whereabouts> = None;
         // LLVM describes each part of an argument from where the function first loads it.
         for location in node.locations(dw::DW_AT_location, self.entry)? {
-            let Some((bytes, behind_pointer)) = self.prologue.locate(&location, base, size.min(LARGEST)) else { break };
+            let Some((mut bytes, mut behind_pointer)) = self.prologue.locate(&location, base, size.min(LARGEST)) else {
+                break;
+            };
+            // Where only the address is on the stack, LLVM describes that place as if the value were there.
+            let is_on_stack = Byte::run(&bytes, 8).is_some_and(|at| at / 8 > RETURN_ADDRESS);
+            if by_address && is_on_stack && location.operations.len() == 1 {
+                (bytes, behind_pointer) = (Byte::fit(bytes, 8), true);
+            }
             let (known, was_behind) =
                 found.get_or_insert_with(|| (Byte::fit(Vec::new(), bytes.len() as u64), behind_pointer));
             // A constant that appears only after the entry has been assigned.
@@ -230,63 +239,5 @@ fn passed(passing: &Passing, integers: &[u16], size: u64) -> Whereabouts {
         Passing::Direct(locations) => (locations.iter().flat_map(word).collect(), false),
         Passing::Stack(offset) => (Byte::at(on_stack(*offset), size.min(LARGEST)), false),
         Passing::Indirect(location) => (word(location), true),
-    }
-}
-
-/// A result in memory is found by the address that the caller passed: LLVM's private functions do not return it.
-fn in_memory() -> Whereabouts {
-    (Byte::at(Some(KEPT), 8), true)
-}
-
-/// rustc returns a scalar, or a pair of them, in a register each; any other word in rax; and the rest in memory.
-fn rust_result(shape: &Shape, symbol: &str, arguments: &[Operand]) -> Option<Whereabouts> {
-    let mut leaves = BTreeSet::new();
-    let is_plain = add_leaves(shape, 0, &mut leaves, 0).is_some();
-    let leaves = Vec::from_iter(leaves);
-    let in_registers = is_plain
-        && match leaves[..] {
-            [(0, size, _)] => size == shape.size,
-            [(0, first, _), (offset, second, _)] => {
-                second <= 8 && offset == first.next_multiple_of(second) && offset <= 8
-            }
-            _ => false,
-        };
-    // A function with a name of C's may have C's convention too, and DWARF does not say.
-    let is_scalar = in_registers && leaves.len() == 1;
-    if !is_scalar && !names::is_rust(symbol) {
-        return None;
-    }
-    if in_registers {
-        let (mut bytes, mut integers, mut vectors) = (Vec::new(), INTEGER_RESULTS.into_iter(), FIRST_VECTOR..);
-        for (offset, size, is_float) in leaves {
-            let register = if is_float { vectors.next() } else { integers.next() };
-            bytes = [Byte::fit(bytes, offset), Byte::at(place_of(register?), size)].concat();
-        }
-        return Some((bytes, false));
-    }
-    if shape.size <= 8 {
-        return Some((Byte::at(place_of(INTEGER_RESULTS[0]), 8), false));
-    }
-    let first_register = Byte::at(place_of(INTEGER_ARGUMENTS[0]), 1)[0];
-    (!arguments.iter().any(|argument| argument.bytes.contains(&first_register))).then(in_memory)
-}
-
-/// The offset and size of each scalar in any variant, and whether it is a float. `None` if there are surely many.
-fn add_leaves(shape: &Shape, offset: u64, leaves: &mut BTreeSet<(u64, u64, bool)>, depth: usize) -> Option<()> {
-    let mut add = |shape, at: u64| add_leaves(shape, offset.checked_add(at)?, leaves, depth + 1);
-    match shape.form() {
-        _ if shape.size == 0 => Some(()),
-        _ if shape.size > 16 || depth == DEEPEST => None,
-        Form::Struct(members) => members.iter().try_for_each(|member| add(&member.shape, member.offset)),
-        Form::Variants(tag, variants) => {
-            tag.iter().try_for_each(|tag| add(&tag.shape, tag.offset))?;
-            variants.iter().try_for_each(|variant| add(&variant.shape, 0))
-        }
-        Form::Opaque | Form::Array(..) => None,
-        form => {
-            let is_float = matches!(form, Form::Scalar(scalar) if is_float(*scalar));
-            leaves.extend((0..shape.size).step_by(8).map(|word| (offset + word, shape.size.min(8), is_float)));
-            Some(())
-        }
     }
 }

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | names to code | `source`, `listing` |
 //! | types to values | `shape`, `decode`, `value`, with `expression` and `path` for parts of them |
-//! | what a probe tests and copies | `arguments`, `prologue`, `condition`, `capture` |
+//! | what a probe tests and copies | `arguments`, `prologue`, `result`, `condition`, `capture` |
 //! | into the target and out | `plan`, `resident`, `install`, `session`, `clock` |
 //! | the commands | `watch`, `trace`, `monitor`, `stack`, `variable`, `vitals` |
 
@@ -21,6 +21,7 @@ mod path;
 mod plan;
 mod prologue;
 mod resident;
+mod result;
 mod session;
 mod shape;
 mod source;

@@ -30,7 +30,7 @@ pub struct Body<'a> {
 
 /// Stack slots are named by their distance from the caller's stack pointer.
 pub struct Prologue<'a> {
-    body: Body<'a>,
+    pub body: Body<'a>,
     /// Before each instruction that was followed.
     registers: Vec<(FileAddress, Registers)>,
     /// What was first stored in each byte of the frame. Later stores are assignments.
@@ -77,6 +77,11 @@ impl<'a> Body<'a> {
     /// Whether it looks at its own return address, as `dlopen` and `__builtin_return_address` do.
     pub fn reads_return_address(&self) -> bool {
         self.instructions().any(|it| it.mnemonic() != Mnemonic::Lea && self.slot_of(&it) == Some(-8))
+    }
+
+    /// Whether any instruction uses, or takes the address of, one of these slots.
+    pub fn mentions(&self, slots: std::ops::Range<i64>) -> bool {
+        self.instructions().filter_map(|it| self.slot_of(&it)).any(|slot| slots.contains(&slot))
     }
 
     fn instructions(&self) -> impl Iterator<Item = Instruction> + use<'a> {
@@ -244,7 +249,7 @@ impl<'a> Prologue<'a> {
 }
 
 /// The DWARF number of the register whose low bytes these are.
-fn number(register: Register) -> Option<u16> {
+pub fn number(register: Register) -> Option<u16> {
     const GENERAL: [u16; 8] = [0, 2, 1, 3, 7, 6, 4, 5];
     let index = register.full_register().number();
     match register {

@@ -188,11 +188,11 @@ impl Source {
     /// Continues a sentence about the function, if the compiler has built it into others.
     fn inlining(&self, entity: &Entity) -> Result<Option<String>> {
         const SHOWN: usize = 4;
-        let inlining = self.info()?.context("its module has no DWARF")?.inlining(entity)?;
-        let symbols = self.symbols();
+        let info = self.info()?.context("its module has no DWARF")?;
+        let inlining = info.inlining(entity)?;
         // gcc splits a function, and then builds the parts into each other.
-        let others = inlining.callers.iter().filter(|&&caller| Some(caller) != entity.entry);
-        let names: Vec<_> = others.filter_map(|&caller| symbols.name_at(caller)).collect();
+        let others = inlining.callers.iter().filter_map(|&caller| info.function_at(caller).ok()?);
+        let names: Vec<_> = others.filter(|it| it.origin != entity.origin).map(|it| it.qualified_name()).collect();
         Ok(match names.len() {
             0 => (inlining.declared && inlining.callers.is_empty()).then(|| "is inlined".into()),
             1..=SHOWN => Some(format!("is inlined into {}", names.join(", "))),

@@ -4,6 +4,7 @@ mod budgets;
 mod commands;
 #[path = "../common/mod.rs"]
 mod common;
+mod generated;
 mod harmless;
 mod lifetime;
 mod values;
