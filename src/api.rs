@@ -4,7 +4,7 @@ use crate::analysis::{self, Job, Rules, Verdict};
 use crate::built::Built;
 use crate::bundle::Libraries;
 use crate::elf::Binary;
-use crate::live::{self, Attached};
+use crate::live::{self, Attached, Busy};
 use crate::locate;
 use crate::plan::{Digest, Plan};
 use anyhow::{Context, Result, ensure};
@@ -106,8 +106,27 @@ impl Patch {
         ensure!(has_taker, "--arg is for `hotfix_on_attach`, and {} has no such function", self.binary.name());
         let AttachOptions { timeout, allow_active, arg, dry_run, deployed } = options.clone();
         let request = live::Request { name: self.name.clone(), timeout, allow_active, arg, dry_run, deployed };
-        let attached = live::attach(process, module, &built.plan, &request).map_err(|error| built.explain(error))?;
-        Ok((self.verdict(&built), attached))
+        let attach = |built: &Built| {
+            let attached =
+                live::attach(process, module, &built.plan, &request).map_err(|error| built.explain(error))?;
+            Ok((self.verdict(built), attached))
+        };
+        attach(&built).or_else(|error: anyhow::Error| match self.sparing(process, module, &error) {
+            Some(built) => attach(&built),
+            None => Err(error),
+        })
+    }
+
+    /// PIC alone can make a worker's loop differ, and only the process shows that it does not return.
+    /// If that is all that kept the process busy, this gives the plan that leaves such functions alone.
+    fn sparing(&self, process: &Process, module: &Module, error: &anyhow::Error) -> Option<Built> {
+        let threads = &error.downcast_ref::<Busy>().filter(|_| self.built.is_none())?.threads;
+        let stuck: Vec<_> = threads.iter().map(|thread| thread.function.clone()).collect::<Option<_>>()?;
+        let frames = threads.iter().flat_map(|thread| &thread.stack).filter_map(|frame| frame.rsplit_once(" ("));
+        let lasting: Vec<_> = frames.map(|(function, _)| function.to_owned()).chain(stuck.clone()).collect();
+        let built = self.analyse_live(process, module, false, &lasting).ok()?;
+        let replaced = &built.verdict.replaced;
+        (!replaced.is_empty() && replaced.iter().all(|replaced| !stuck.contains(&replaced.name))).then_some(built)
     }
 
     fn analyse_once(&self, process: &Process, module: &Module, calls_may_mix: bool) -> Result<Arc<Built>> {
@@ -116,12 +135,23 @@ impl Patch {
         if let Some(built) = analysed.get(&key).filter(|_| !module.build_id.is_empty()) {
             return Ok(built.clone());
         }
-        let libraries = &Libraries::open(&[], &[])?;
-        let job =
-            Job { rules: &self.rules, search: self.search(Some(process)), exports: &[], libraries, calls_may_mix };
-        let built = Arc::new(self.analyse(&locate::open(module)?, &job)?);
+        let built = Arc::new(self.analyse_live(process, module, calls_may_mix, &[])?);
         analysed.insert(key, built.clone());
         Ok(built)
+    }
+
+    fn analyse_live(
+        &self,
+        process: &Process,
+        module: &Module,
+        calls_may_mix: bool,
+        lasting: &[String],
+    ) -> Result<Built> {
+        let (search, libraries) = (self.search(Some(process)), &Libraries::open(&[], &[])?);
+        self.analyse(
+            &locate::open(module)?,
+            &Job { rules: &self.rules, search, exports: &[], libraries, calls_may_mix, lasting },
+        )
     }
 
     fn analyse(&self, old: &Binary, job: &Job) -> Result<Built> {
@@ -137,6 +167,7 @@ impl Patch {
             exports: &options.export,
             libraries,
             calls_may_mix: false,
+            lasting: &[],
         };
         let mut built = self.analyse(old, &job)?;
         built.require_change()?;

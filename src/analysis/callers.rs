@@ -3,7 +3,7 @@
 use super::kind::Kind;
 use super::matching::file_name;
 use super::select::{Change, Selection};
-use super::{Findings, Study, effects, listed, registers};
+use super::{Findings, Study, effects, listed, loose, registers};
 use crate::address::FileAddress;
 use crate::dwarf::{Entity, Language, UnitId};
 use crate::elf::{Reach, demangle};
@@ -59,6 +59,18 @@ impl Checker<'_, '_, '_> {
             return Ok(());
         }
         let Some((function, unit)) = old.entity(change.old)?.zip(old.unit(change.old)?) else { return Ok(()) };
+        // A header's function that PIC alone has changed leaves its copies in other files as right as they were.
+        let cause = self
+            .study
+            .diff
+            .cause(change.old, change.new)
+            .filter(|_| new[change.new].symbols[0].weak && !is_own(&function));
+        if let Some(cause) = cause
+            && self.study.kind == Kind::Excerpt
+            && loose::is_same_with_same_flags(self.study, (change.old, change.new), cause)?
+        {
+            return Ok(());
+        }
         let name = old[change.old].name();
         let neighbours = self.neighbours(&function)?;
         let is_from_header =

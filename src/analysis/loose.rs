@@ -4,6 +4,7 @@ use super::diff::{Cause, Node};
 use super::kind::Kind;
 use super::outline::Outline;
 use super::{Study, registers};
+use crate::dwarf::Entity;
 use crate::program::{Class, Id, Program, Route, names, source};
 use anyhow::Result;
 use std::collections::BTreeSet;
@@ -30,6 +31,11 @@ pub fn is_same(study: &Study, (old_id, new_id): (Id, Id), cause: Cause) -> Resul
     })
 }
 
+/// As [`is_same`], without the benefit of the doubt that other flags get.
+pub fn is_same_with_same_flags(study: &Study, pair: (Id, Id), cause: Cause) -> Result<bool> {
+    Ok(has_same_flags(study, pair.0, pair.1)? && is_same(study, pair, cause)?)
+}
+
 /// With the same flags, the same source compiles differently only if it learns something else of a callee,
 /// or must reach its variables in another way.
 fn has_reason_to_differ(study: &Study, (old_id, new_id): (Id, Id), is_llvm: bool) -> bool {
@@ -47,6 +53,28 @@ fn has_reason_to_differ(study: &Study, (old_id, new_id): (Id, Id), is_llvm: bool
     is_llvm && calls_a_change
         || *kind != Kind::Rebuild && (uses_got || old.binary.is_fixed_address())
         || known_callees(old, old_id) != known_callees(new, new_id)
+}
+
+/// Whether both are a shared instance of the system's templates, with none of the program's own code in it.
+/// In an excerpt these differ from PIC alone, and any of the module's other files may have them inlined.
+pub fn is_system_code(study: &Study, old_id: Id, new_id: Id) -> Result<bool> {
+    let is_system = |function: &Entity| {
+        let folders = ["/include/c++/", "/usr/include/"];
+        function.place.as_ref().is_some_and(|place| folders.iter().any(|folder| place.file.contains(folder)))
+    };
+    let is_all_system = |program: &Program, id: Id| {
+        let clones = program.references(id).iter().filter_map(|reference| reference.item);
+        let clones = clones.filter(|&to| program[to].class == Class::Code && !program.is_entry(to));
+        for id in std::iter::once(id).chain(clones) {
+            let inlined = || program.ask(|debug| debug.inlined_in(program[id].span.start));
+            if !program.entity(id)?.is_some_and(|function| is_system(&function)) || !inlined()?.iter().all(is_system) {
+                return anyhow::Ok(false);
+            }
+        }
+        Ok(true)
+    };
+    let is_shared = study.kind == Kind::Excerpt && study.new[new_id].symbols[0].weak;
+    Ok(is_shared && is_all_system(study.new, new_id)? && is_all_system(study.old, old_id)?)
 }
 
 /// Whether initialisers set up the same things with the same values.

@@ -46,6 +46,8 @@ pub struct Job<'a> {
     pub libraries: &'a Libraries,
     /// Whether calls in progress may go on into new code.
     pub calls_may_mix: bool,
+    /// Functions that a thread was seen not to leave.
+    pub lasting: &'a [String],
 }
 
 /// An accepted patch.

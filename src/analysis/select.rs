@@ -41,12 +41,14 @@ impl Selection {
                 selection.unchanged.extend((is_wanted && is_compared).then_some(old_id));
                 continue;
             };
-            if start_up.contains(&old_id) {
+            if start_up.contains(&old_id) || loose::is_system_code(study, old_id, new_id)? {
                 continue;
             }
             let is_main = is_main(old, old_id);
-            let is_spared =
-                is_wanted && (is_main || old.never_returns(old_id)) && loose::is_same(study, (old_id, new_id), cause)?;
+            let is_lasting = !job.lasting.is_empty() && old.loops(old_id) && job.lasting.contains(&old[old_id].name());
+            let is_spared = is_wanted
+                && (is_main || is_lasting || old.never_returns(old_id))
+                && loose::is_same(study, (old_id, new_id), cause)?;
             if is_spared {
                 let name = old[old_id].name();
                 findings

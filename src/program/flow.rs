@@ -149,16 +149,17 @@ impl Program<'_> {
         let leaves = |reference: &Reference| {
             reference.how == Use::Jump && reference.item.is_none_or(|to| !super::names::is_cold(self[to].symbol()))
         };
-        let mut loops = false;
-        for instruction in self.instructions(self[id].span) {
-            if instruction.flow_control() == FlowControl::Return {
-                return false;
-            }
-            loops |= instruction.op0_kind() == OpKind::NearBranch64
+        !self.instructions(self[id].span).any(|instruction| instruction.flow_control() == FlowControl::Return)
+            && !self.references(id).iter().any(leaves)
+            && self.loops(id)
+    }
+
+    pub fn loops(&self, id: Id) -> bool {
+        self.instructions(self[id].span).any(|instruction| {
+            instruction.op0_kind() == OpKind::NearBranch64
                 && !instruction.is_call_near()
-                && (self[id].span.start.0..=instruction.ip()).contains(&instruction.near_branch_target());
-        }
-        loops && !self.references(id).iter().any(leaves)
+                && (self[id].span.start.0..=instruction.ip()).contains(&instruction.near_branch_target())
+        })
     }
 }
 
