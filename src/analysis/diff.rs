@@ -3,6 +3,7 @@
 //! Matched functions and variables compare by identity wherever they are mentioned. Everything else
 //! (constants, clones, tables) compares by content, so a change in it spreads to all that use it.
 
+use super::bytes::{is_location, is_text, same_outside, same_plain_constant};
 use super::matching::Matching;
 use super::{edges, lines};
 use crate::address::{FileAddress, Span};
@@ -353,62 +354,4 @@ impl<'p, 'a> Diff<'p, 'a> {
         };
         self.depend_on(Node::Bytes(Span::new(old, length), Span::new(new, length)))
     }
-}
-
-/// Whether two unnamed constants with no pointers are the same, though their extents are only estimates.
-pub fn same_plain_constant(
-    (old, old_span): (&Program, Span),
-    (new, new_span): (&Program, Span),
-    in_rust: bool,
-) -> bool {
-    let (old_bytes, new_bytes) = (old.bytes(old_span), new.bytes(new_span));
-    let longer = old_span.len().max(new_span.len());
-    let is_same_string = || {
-        // Strings that nothing uses may follow, so what is past the terminator counts only if it is no text.
-        let string = new.c_string(new_span.start).filter(|string| is_text(string) && !in_rust);
-        string.is_some_and(|string| {
-            let has_only_text = |bytes: &[u8]| bytes.get(string.len()..).is_none_or(is_text);
-            old_span.len() != new_span.len()
-                && old.c_string(old_span.start) == Some(string)
-                && has_only_text(old_bytes)
-                && has_only_text(new_bytes)
-        })
-    };
-    same_outside(old_bytes, new_bytes, new_span.start, std::iter::empty())
-        || old.bytes(Span::new(old_span.start, longer)) == new.bytes(Span::new(new_span.start, longer))
-        || is_same_string()
-}
-
-pub fn is_text(bytes: &[u8]) -> bool {
-    str::from_utf8(bytes).is_ok_and(|text| text.chars().all(|c| !c.is_control() || "\0\t\n\r\x1b".contains(c)))
-}
-
-/// Whether Rust's `Location` is at `at`: a source file's name, its length, a line and a column.
-fn is_location(program: &Program, at: FileAddress) -> bool {
-    let parts = || {
-        let Pointer::Address(name) = program.word_at(at)?.pointer else { return None };
-        let (&[length, position], _) = program.bytes(Span::new(at.offset(8), 16)).as_chunks::<8>() else { return None };
-        let (length, position) = (u64::from_le_bytes(length), u64::from_le_bytes(position));
-        let is_position = (1..1 << 24).contains(&(position as u32)) && (1..1 << 16).contains(&(position >> 32));
-        Some(is_position && length < 4096 && program.bytes(Span::new(name, length)).ends_with(b".rs"))
-    };
-    parts().unwrap_or(false)
-}
-
-/// Whether the bytes agree, but for `fields`, which are sorted and lie in `new` as loaded at `start`.
-fn same_outside(old: &[u8], new: &[u8], start: FileAddress, fields: impl Iterator<Item = (FileAddress, Form)>) -> bool {
-    let same = |range: std::ops::Range<usize>| {
-        let [a, b] = [old, new].map(|bytes| bytes.get(range.start..range.end.min(bytes.len())).unwrap_or_default());
-        let shared = a.len().min(b.len());
-        a[..shared] == b[..shared] && a[shared..].iter().chain(&b[shared..]).all(|&byte| byte == 0)
-    };
-    let mut from = 0;
-    for (at, form) in fields {
-        let field = at.since(start) as usize;
-        if !same(from..field) {
-            return false;
-        }
-        from = from.max(field + form.width() as usize);
-    }
-    same(from..usize::MAX)
 }

@@ -1,6 +1,6 @@
 //! Immediates that only follow their own source line, as `__LINE__` does.
 
-use super::diff::is_text;
+use super::bytes::is_text;
 use crate::address::{FileAddress, Span};
 use crate::dwarf::LineRow;
 use crate::program::{Id, Program, Target};

@@ -1,5 +1,6 @@
 //! From two files to a plan or a refusal: match, diff, select, check, link. No process is touched.
 
+mod bytes;
 mod callers;
 mod coverage;
 mod diff;

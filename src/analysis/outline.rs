@@ -1,6 +1,6 @@
 //! What a function does, whatever registers it does it in.
 
-use super::diff::is_text;
+use super::bytes::is_text;
 use crate::address::{FileAddress, Span};
 use crate::program::flow::is_on_stack;
 use crate::program::{Class, Id, Program, Reference, Route, Target, Use, names};

@@ -2,7 +2,7 @@
 
 use super::{Linker, Location, NOWHERE};
 use crate::address::{FileAddress, Span};
-use crate::analysis::diff::is_text;
+use crate::analysis::bytes::is_text;
 use crate::analysis::{edges, listed};
 use crate::plan::Value;
 use crate::program::flow::Evidence;

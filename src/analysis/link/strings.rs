@@ -2,7 +2,7 @@
 
 use super::{Linker, Location};
 use crate::address::{FileAddress, Span};
-use crate::analysis::diff::{is_text, same_plain_constant};
+use crate::analysis::bytes::{is_text, same_plain_constant};
 use crate::plan::Value;
 use crate::program::flow::Evidence;
 use crate::program::{Id, Program, Reference, Target, Use};
