@@ -47,14 +47,16 @@ pub struct BuildOptions {
     pub export: Vec<String>,
 }
 
+/// What an analysis depends on besides the patch: a build-id, and whether calls may mix.
+type Occasion = (Vec<u8>, bool);
+
 /// A patch file: a compiled fix, a rebuilt module, or the output of [`build`].
 pub struct Patch {
     name: OsString,
     binary: Binary,
     rules: Rules,
     built: Option<Arc<Built>>,
-    /// One analysis for each build that the patch has met, with and without `allow_active`.
-    analysed: Mutex<HashMap<(Vec<u8>, bool), Arc<Built>>>,
+    analysed: Mutex<HashMap<Occasion, Arc<Built>>>,
 }
 
 impl Patch {

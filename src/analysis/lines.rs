@@ -52,8 +52,7 @@ pub fn only_lines_moved((old, old_id): (&Program, Id), (new, new_id): (&Program,
             errors.filter(|(_, error)| error.abs() <= slack).collect::<Vec<_>>()
         };
         let old_errors = errors(old_rows, old_span.start, old_number);
-        (names_a_file || !is_small)
-            && (!is_small || call.flow_control() != FlowControl::Return)
+        (!is_small || names_a_file && call.flow_control() != FlowControl::Return)
             && errors(new_rows, new_span.start, new_number).iter().any(|error| old_errors.contains(error))
     }))
 }
