@@ -169,7 +169,8 @@ impl<'t> Lookout<'t> {
             return Ok(Some(seen.clone()));
         }
         let seen = self.zones.judge(self.walker.walk_sleeper(&snapshot), &snapshot, &self.walker);
-        Ok((seen.sight != Sight::Unknown || seen.stack.complete).then_some(seen))
+        // A sleeper's frame pointer is not known, so its walk may end early and the scan find only a stale address.
+        Ok((seen.sight == Sight::Clear || seen.stack.complete).then_some(seen))
     }
 
     /// Looks at each thread while it is stopped, and gives `visit` what was seen before the thread goes on, with its
