@@ -146,7 +146,7 @@ fn agrees(shown: &Value, truth: &Value, counts: &mut [usize; 2]) -> bool {
 }
 
 fn check(language: &Language, settings: &str, least_percent: usize) {
-    let seed = std::env::var("HOTFIX_SEED").map_or(1, |seed| seed.parse().unwrap());
+    let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
     let (source, truths) = generate(language, &mut fastrand::Rng::with_seed(seed));
     let fixture = Fixture::new(&format!("{source}\n{settings}\n"), language.extension);
     let (calls, mut counts) = (during(&mut fixture.start(), "watch made* --json", 0).json(), [0; 2]);
