@@ -82,11 +82,13 @@ pub fn run(Arguments { forget, store }: Arguments, output: Output) -> Result<()>
         output.note(format_args!("{WARNING}warning:{WARNING:#} {}", Plain(warning)));
     }
     let mut sections = Vec::new();
-    for deployment in &overview.deployments {
+    for deployment in overview.shown() {
         let rows = overview.rows(deployment);
         let (mut json, text) = summary(deployment, &rows);
         json["nodes"] = json!(rows);
-        sections.push((json, format!("{HEADING}{text}{HEADING:#}\n{}{}", Plain(origin(deployment)), table(&rows))));
+        let is_over = deployment.record.release.is_none() && rows.iter().all(|row| row.state == State::Unpatched);
+        let table = table(if is_over { &[] } else { &rows });
+        sections.push((json, format!("{HEADING}{text}{HEADING:#}\n{}{table}", Plain(origin(deployment)))));
     }
     let mut strays = BTreeMap::<_, Vec<_>>::new();
     overview.strays().for_each(|row| strays.entry(row.progress.name.clone()).or_default().push(row));

@@ -63,6 +63,13 @@ impl Overview {
         Ok(Self { deployments, unreadable: unreadable.collect(), nodes: catalog.nodes()? })
     }
 
+    /// All records but an `undeploy` whose name has been deployed again.
+    pub fn shown(&self) -> impl Iterator<Item = &Deployment> {
+        let is_last =
+            |it: &Deployment| self.deployments.iter().rfind(|last| last.record.name == it.record.name) == Some(it);
+        self.deployments.iter().filter(move |it| it.record.release.is_some() || is_last(it))
+    }
+
     pub fn rows(&self, deployment: &Deployment) -> Vec<Row<'_>> {
         self.nodes.iter().map(|node| Row::new(node, deployment)).collect()
     }
@@ -77,7 +84,7 @@ impl Overview {
             _ if self.nodes.iter().all(|node| !node.up) => Some(Outcome::NoDaemon),
             _ if any(&[State::Unheard, State::Changing]) => None,
             Rollout::Quarantined(_) => Some(Outcome::Quarantined),
-            Rollout::Counting if any(&[State::Waiting]) => None,
+            Rollout::Counting if any(&[State::Waiting, State::Baking]) => None,
             Rollout::Baking { .. } if rows.iter().any(baking) || failed.is_none() && any(&[State::Waiting]) => None,
             _ => Some(failed.map_or(Outcome::Done, |row| {
                 Outcome::Failed(format!("{}: {}", row.node, row.progress.problem.as_deref().unwrap_or_default()))

@@ -165,6 +165,7 @@ fn canaries_bake_before_the_rest_and_a_restart_is_no_crash() {
     assert_eq!(versions(&mut targets).iter().sum::<u32>(), 2);
     site.deploy(2, "fix.so", "--canary 25% --bake 1s --wait").ok().says("baking; 2 of 8").says("complete; 8 of 8");
     assert_eq!(versions(&mut targets), [2; 8]);
+    site.deploy(2, "fix.so", "--canary 50% --bake 1s --wait").ok().says("complete; 8 of 8");
 }
 
 #[test]

@@ -258,15 +258,11 @@ impl Daemon {
     fn finish(&mut self, job: &Job, result: Result<()>) {
         let (pid, name) = (job.process.pid(), &job.cause.record.name);
         let Some(target) = self.targets.by_pid.get_mut(&pid) else { return };
-        let work = target.work.take();
-        if !job.process.is_alive() {
-            // If it has crashed, the word of that is still to come.
-            target.cut_short = work.and_then(|work| work.attaching);
-            return self.targets.look_at(pid);
-        }
+        // If it has crashed, the look fails and the word of its end is still to come.
+        target.unconfirmed = target.work.take().and_then(|work| work.attaching);
         let earlier = target.failures.remove(name);
         self.targets.look_at(pid);
-        let Some(target) = self.targets.by_pid.get_mut(&pid) else { return };
+        let Some(target) = self.targets.by_pid.get_mut(&pid).filter(|_| job.process.is_alive()) else { return };
         let cause = result.as_ref().err().and_then(anyhow::Error::downcast_ref);
         let hook_crashed = matches!(cause, Some(Error::Call(failure)) if !matches!(failure, CallFailure::TimedOut(_)));
         let problem = match result {

@@ -11,8 +11,8 @@ pub struct Target {
     pub look: Look,
     /// What a worker is doing to it.
     pub work: Option<Work>,
-    /// The id of the record whose patch was being attached when it exited.
-    pub cut_short: Option<String>,
+    /// The id of the record whose patch a worker may have attached since the last look.
+    pub unconfirmed: Option<String>,
     /// By patch name.
     pub failures: HashMap<String, Failure>,
     /// When it last loaded code, as far as we know.
@@ -44,7 +44,7 @@ impl Target {
 
     /// Whether the duty's patch may have run in it.
     pub fn is_taking(&self, duty: &Duty) -> bool {
-        let attaching = self.work.as_ref().map_or(&self.cut_short, |work| &work.attaching);
+        let attaching = self.work.as_ref().map_or(&self.unconfirmed, |work| &work.attaching);
         attaching.as_ref() == Some(&duty.deployment.id) || self.look.patches.iter().any(|held| duty.is(held))
     }
 
@@ -166,11 +166,11 @@ impl Targets {
             if target.look.builds != look.builds || !target.look.process.is_alive() {
                 (target.loaded, target.failures) = (now, HashMap::new());
             }
-            (target.look, target.cut_short) = (look, None);
+            (target.look, target.unconfirmed) = (look, None);
         } else if self.events.follow(pid).is_ok() {
             self.by_pid.insert(
                 pid,
-                Target { look, work: None, cut_short: None, failures: HashMap::new(), loaded: now, changed: now },
+                Target { look, work: None, unconfirmed: None, failures: HashMap::new(), loaded: now, changed: now },
             );
         }
         if let Some(target) = self.by_pid.get(&pid).filter(|target| target.is_loading()) {
