@@ -1,6 +1,6 @@
 //! Threads that hold a change up, and threads that must not notice one.
 
-use crate::common::{Fixture, Footprint, Running, Target, hotfix, wait_until};
+use crate::common::{Fixture, Footprint, Form, Running, Target, hotfix, wait_until};
 use crate::states;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -185,4 +185,18 @@ fn sleepers_are_left_asleep_and_status_wakes_nobody() {
     assert_eq!(before.iter().zip(&attached).filter(|(one, other)| one != other).count(), 1, "one is borrowed");
     assert_eq!(states(&target), ["patch.so in-force"]);
     assert_eq!(wakings(), attached);
+}
+
+/// No stack can be walked through musl, so these tickets come from scans.
+#[test]
+#[ignore = "needs musl-gcc"]
+fn threads_that_are_always_asleep_inside_switch_without_unwind_tables() {
+    let fixture = Fixture::c(&format!("//: cc musl-gcc\n{}", include_str!("../cases/survive/asleep-inside.c")));
+    let mut target = fixture.start();
+    for _ in 0..5 {
+        target.attach(fixture.build(1, Form::Rebuild)).ok();
+        assert_eq!(target.ask(1), "2");
+        target.detach().ok();
+    }
+    assert_eq!(target.ask(0), "0");
 }
