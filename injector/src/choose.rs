@@ -37,8 +37,9 @@ impl Tracer {
         self.prepare_to_borrow()?;
         let deadline = Deadline::after(patience);
         let mut search = Search::default();
-        let idle = |&tid: &Tid| self.cost_of_stop(tid) == Some(Cost::Nothing);
-        let mut candidates = Vec::from_iter(self.last_borrowed.take().filter(idle));
+        // The last one may be running only because it has yet to get back to sleep.
+        let will_do = |&tid: &Tid| matches!(self.cost_of_stop(tid), Some(Cost::Nothing | Cost::Delay));
+        let mut candidates = Vec::from_iter(self.last_borrowed.take().filter(will_do));
         for round in 0u32.. {
             for tid in candidates {
                 if let Some(outcome) = self.try_on(tid, script, &mut vet, &mut search).transpose() {
