@@ -1,7 +1,6 @@
 //! Comparing bytes whose extent is an estimate, or that hold fields which do not count.
 
 use crate::address::{FileAddress, Span};
-use crate::elf::Form;
 use crate::program::{Pointer, Program};
 
 /// Whether two unnamed constants with no pointers are the same. Each span may run on into padding,
@@ -38,37 +37,43 @@ pub fn is_text(bytes: &[u8]) -> bool {
     str::from_utf8(bytes).is_ok_and(|text| text.chars().all(|c| !c.is_control() || "\0\t\n\r\x1b".contains(c)))
 }
 
-/// Whether Rust's `Location` is at `at`: a source file's name, its length, a line and a column.
-pub fn is_location(program: &Program, at: FileAddress) -> bool {
-    let parts = || {
-        let Pointer::Address(name) = program.word_at(at)?.pointer else { return None };
-        let (&[length, position], _) = program.bytes(Span::new(at.offset(8), 16)).as_chunks::<8>() else { return None };
-        let (length, position) = (u64::from_le_bytes(length), u64::from_le_bytes(position));
-        let is_position = (1..1 << 24).contains(&(position as u32)) && (1..1 << 16).contains(&(position >> 32));
-        Some(is_position && length < 4096 && program.bytes(Span::new(name, length)).ends_with(b".rs"))
-    };
-    parts().unwrap_or(false)
+pub fn is_file_name(text: &[u8]) -> bool {
+    [".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".rs"].iter().any(|end| text.ends_with(end.as_bytes()))
+}
+
+/// The text that the pointer at `at` leads to, which ends at a NUL or, in Rust, after the length that follows.
+pub fn text_at<'a>(program: &Program<'a>, at: FileAddress) -> Option<&'a [u8]> {
+    let Pointer::Address(start) = program.word_at(at)?.pointer else { return None };
+    let length = program.bytes(Span::new(at.offset(8), 8)).first_chunk().map(|&bytes| u64::from_le_bytes(bytes));
+    let length =
+        length.filter(|&length| length < 4096 && program.word_at(at.offset(8)).is_none() && program.is_rust(None));
+    let text = program.bytes(Span::new(start, length.unwrap_or(4096)));
+    Some(&text[..memchr::memchr(0, text).unwrap_or(text.len())])
+}
+
+/// Rust's `Location` or C++'s `source_location`, if one is at `at`: a file's name, a word, a line and a column.
+pub fn location(program: &Program, at: FileAddress) -> Option<Span> {
+    let position = u64::from_le_bytes(*program.bytes(Span::new(at.offset(16), 8)).first_chunk()?);
+    let is_position = (1..1 << 24).contains(&(position as u32)) && (1..1 << 16).contains(&(position >> 32));
+    // A named structure of that shape is the program's own.
+    let is_made_up = || program.is_rust(None) || program.item_at(at).is_none();
+    (is_position && is_made_up() && is_file_name(text_at(program, at)?)).then(|| Span::new(at, 24))
 }
 
 /// Whether the bytes agree, but for `fields`, which are sorted and lie in `new` as loaded at `start`.
-pub fn same_outside(
-    old: &[u8],
-    new: &[u8],
-    start: FileAddress,
-    fields: impl Iterator<Item = (FileAddress, Form)>,
-) -> bool {
+pub fn same_outside(old: &[u8], new: &[u8], start: FileAddress, fields: impl Iterator<Item = Span>) -> bool {
     let same = |range: std::ops::Range<usize>| {
         let [a, b] = [old, new].map(|bytes| bytes.get(range.start..range.end.min(bytes.len())).unwrap_or_default());
         let shared = a.len().min(b.len());
         a[..shared] == b[..shared] && a[shared..].iter().chain(&b[shared..]).all(|&byte| byte == 0)
     };
     let mut from = 0;
-    for (at, form) in fields {
-        let field = at.since(start) as usize;
+    for span in fields {
+        let field = span.start.since(start) as usize;
         if !same(from..field) {
             return false;
         }
-        from = from.max(field + form.width() as usize);
+        from = from.max(field + span.len() as usize);
     }
     same(from..usize::MAX)
 }

@@ -3,12 +3,12 @@
 //! Matched functions and variables compare by identity wherever they are mentioned. Everything else
 //! (constants, clones, tables) compares by content, so a change in it spreads to all that use it.
 
-use super::bytes::{is_location, is_text, same_outside, same_plain_constant};
+use super::bytes::{is_text, location, same_outside, same_plain_constant};
 use super::matching::Matching;
 use super::{edges, lines};
 use crate::address::{FileAddress, Span};
 use crate::bundle::Libraries;
-use crate::elf::{EncodedPointer, Form};
+use crate::elf::EncodedPointer;
 use crate::plan::Reason;
 use crate::program::flow::Evidence;
 use crate::program::{Class, Id, Pointer, Program, Reference, Region, Route, Target, TlsVariable, Use, Word, names};
@@ -66,8 +66,8 @@ impl<'p, 'a> Diff<'p, 'a> {
             anyhow::ensure!(diff.nodes.len() <= limit, "the two files' constants refer to each other without end");
             let cause = match node {
                 Node::Items(old, new) if diff.new[new].class == Class::Code => diff.compare_code(old, new)?,
-                Node::Items(old, new) => diff.compare_data(diff.old[old].span, diff.new[new].span)?,
-                Node::Bytes(old, new) => diff.compare_bytes(old, new)?,
+                Node::Items(old, new) => diff.compare_data(old, new)?,
+                Node::Bytes(old, new) => diff.compare_bytes(old, new, Vec::new())?,
             };
             diff.causes.push(cause);
             diff.current += 1;
@@ -142,7 +142,7 @@ impl<'p, 'a> Diff<'p, 'a> {
     fn compare_code(&mut self, old_id: Id, new_id: Id) -> Result<Option<Cause>> {
         let (old, new) = (self.old, self.new);
         let (old_span, new_span) = (old[old_id].span, new[new_id].span);
-        let fields = new.references(new_id).iter().map(|reference| (reference.at, reference.form));
+        let fields = new.references(new_id).iter().map(|reference| Span::new(reference.at, reference.form.width()));
         let same_bytes = old_span.len() == new_span.len()
             && (same_outside(old.bytes(old_span), new.bytes(new_span), new_span.start, fields)
                 || lines::only_lines_moved((old, old_id), (new, new_id))?);
@@ -202,7 +202,7 @@ impl<'p, 'a> Diff<'p, 'a> {
             return Ok(self.old.exception_tables(old_id).is_err() && self.new.exception_tables(new_id).is_err());
         };
         for (old, new) in olds.iter().zip(&news) {
-            let fields = new.types.iter().map(|pointer| (pointer.at, pointer.form));
+            let fields = new.types.iter().map(|pointer| Span::new(pointer.at, pointer.form.width()));
             if old.types.len() != new.types.len()
                 || !same_outside(self.old.bytes(old.span), self.new.bytes(new.span), new.span.start, fields)
             {
@@ -221,32 +221,36 @@ impl<'p, 'a> Diff<'p, 'a> {
         Ok(olds.len() == news.len())
     }
 
-    fn compare_data(&mut self, old: Span, new: Span) -> Result<Option<Cause>> {
-        if old.len() == new.len() { self.compare_bytes(old, new) } else { Ok(Some(Cause::Own)) }
+    fn compare_data(&mut self, old_id: Id, new_id: Id) -> Result<Option<Cause>> {
+        let (old, new) = (self.old[old_id].span, self.new[new_id].span);
+        if old.len() != new.len() {
+            return Ok(Some(Cause::Own));
+        }
+        let Some(cause) = self.compare_bytes(old, new, Vec::new())? else { return Ok(None) };
+        let moved = lines::moved_fields((self.old, old_id), (self.new, new_id))?;
+        if moved.is_empty() { Ok(Some(cause)) } else { self.compare_bytes(old, new, moved) }
     }
 
-    /// Bytes that one side lacks count as zero.
-    fn compare_bytes(&mut self, old_span: Span, new_span: Span) -> Result<Option<Cause>> {
+    /// Bytes that one side lacks count as zero. The new side's fields in `noise` do not count.
+    fn compare_bytes(&mut self, old_span: Span, new_span: Span, mut noise: Vec<Span>) -> Result<Option<Cause>> {
         let (old, new) = (self.old, self.new);
+        let in_old = |at: FileAddress| old_span.start.offset(at.since(new_span.start));
         let words = new.words(new_span).iter().filter(|word| !word.guessed);
-        let mut noise: Vec<_> = words.clone().map(|word| (word.at, word.form)).collect();
-        let sure = old.words(old_span).iter().filter(|word| !word.guessed);
+        noise.extend(words.clone().filter_map(|word| location(old, in_old(word.at)).and(location(new, word.at))));
+        noise.sort_unstable();
+        let mut fields: Vec<_> = words.clone().map(Word::span).chain(noise.iter().copied()).collect();
+        fields.sort_unstable();
         let has_partner = |word: &Word| new.word_at(new_span.start.offset(word.at.since(old_span.start))).is_some();
-        let locations: Vec<_> = words.clone().filter(|word| is_location(new, word.at)).map(|word| word.at).collect();
-        noise.extend(locations.iter().flat_map(|at| [8, 16].map(|offset| (at.offset(offset), Form::Absolute64))));
-        noise.sort_unstable_by_key(|&(at, _)| at);
-        if !sure.into_iter().all(has_partner)
-            || !same_outside(old.bytes(old_span), new.bytes(new_span), new_span.start, noise.into_iter())
+        if !old.words(old_span).iter().all(|word| word.guessed || has_partner(word))
+            || !same_outside(old.bytes(old_span), new.bytes(new_span), new_span.start, fields.into_iter())
         {
             return Ok(Some(Cause::Own));
         }
-        for word in words {
-            let at = old_span.start.offset(word.at.since(new_span.start));
-            let Some(other) = old.word_at(at).filter(|other| other.form == word.form) else {
+        for word in words.filter(|word| noise.binary_search_by_key(&word.at, |field| field.start).is_err()) {
+            let Some(other) = old.word_at(in_old(word.at)).filter(|other| other.form == word.form) else {
                 return Ok(Some(Cause::Own));
             };
-            let is_noise = locations.binary_search(&word.at).is_ok() && is_location(old, at);
-            if !is_noise && !self.same_word(other, word)? {
+            if !self.same_word(other, word)? {
                 return Ok(Some(Cause::Names(old.follow(other), new.follow(word))));
             }
         }
@@ -341,7 +345,7 @@ impl<'p, 'a> Diff<'p, 'a> {
             return same_plain_constant((self.old, spans.0), (self.new, spans.1), in_rust);
         }
         // Where a table ends is known only if its neighbour is used, which may differ between builds.
-        let is_exact = spans.0.len() == spans.1.len() || is_location(self.new, new);
+        let is_exact = spans.0.len() == spans.1.len() || location(self.new, new).is_some();
         let ends_alike = |program: &Program, span: Span, shorter: u64| {
             let tail = Span { start: span.start.offset(shorter as i64), ..span };
             program.words(tail).iter().all(|word| word.guessed) && program.bytes(tail).iter().all(|&byte| byte == 0)

@@ -1,6 +1,6 @@
-//! Immediates that only follow their own source line, as `__LINE__` does.
+//! Numbers that only follow their own source line, as `__LINE__` does.
 
-use super::bytes::is_text;
+use super::bytes::{is_file_name, is_text, text_at};
 use crate::address::{FileAddress, Span};
 use crate::dwarf::LineRow;
 use crate::program::{Id, Program, Target};
@@ -38,10 +38,7 @@ pub fn only_lines_moved((old, old_id): (&Program, Id), (new, new_id): (&Program,
         super::both(old_debug.lines_are_slow(old_span)?, |side| sides[side].0.lines(sides[side].1))?;
     let names_a_file = names_a_file(new, new_id);
     Ok(moved.into_iter().all(|(offset, (old_number, new_number))| {
-        let rest = Span { start: new_span.start.offset(offset), ..new_span };
-        let is_call =
-            |next: &Instruction| !matches!(next.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch);
-        let Some(call) = new.instructions(rest).take(32).find(is_call) else { return false };
+        let Some(call) = next_call(new, new_span, offset) else { return false };
         let is_small = old_number.min(new_number) < SMALL;
         // Compilers merge and hoist such instructions, and then give them any of their lines.
         let window = if is_small { offset..=FileAddress(call.ip()).since(new_span.start) } else { 0..=i64::MAX };
@@ -55,6 +52,58 @@ pub fn only_lines_moved((old, old_id): (&Program, Id), (new, new_id): (&Program,
         (!is_small || names_a_file && call.flow_control() != FlowControl::Return)
             && errors(new_rows, new_span.start, new_number).iter().any(|error| old_errors.contains(error))
     }))
+}
+
+/// The fields of a record of a call site, such as logging macros make, that hold only its own line.
+pub fn moved_fields((old, old_id): (&Program, Id), (new, new_id): (&Program, Id)) -> Result<Vec<Span>> {
+    let (old_span, new_span) = (old[old_id].span, new[new_id].span);
+    if new_span.len() > 512 || !new.words(new_span).iter().any(|word| text_at(new, word.at).is_some_and(is_file_name)) {
+        return Ok(Vec::new());
+    }
+    let Some((before, after)) = old.place(old_id)?.zip(new.place(new_id)?) else { return Ok(Vec::new()) };
+    let is_line = |old_number: u64, new_number: u64| {
+        let error = new_number.wrapping_sub(after.line);
+        old_number != new_number && error == old_number.wrapping_sub(before.line) && error <= 16
+    };
+    let numbers = |program: &Program, span| {
+        program.bytes(span).as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes)).collect::<Vec<_>>()
+    };
+    let pairs = numbers(old, old_span).into_iter().zip(numbers(new, new_span)).zip((0..).step_by(4));
+    let moved = pairs.filter(|&((old_number, new_number), _)| is_line(old_number.into(), new_number.into()));
+    let mut fields: Vec<_> = moved.map(|(_, offset)| Span::new(new_span.start.offset(offset), 4)).collect();
+    // `tracing` names an event by its file and line.
+    let split = |program: &Program, at| {
+        let (file, line) = str::from_utf8(text_at(program, at)?).ok()?.rsplit_once(':')?;
+        Some((file.to_owned(), line.parse().ok()?))
+    };
+    for word in new.words(new_span) {
+        let texts = split(old, old_span.start.offset(word.at.since(new_span.start))).zip(split(new, word.at));
+        if texts.is_some_and(|(before, after)| before.0 == after.0 && is_line(before.1, after.1)) {
+            fields.push(Span::new(word.at, if new.is_rust(None) { 16 } else { 8 }));
+        }
+    }
+    Ok(fields)
+}
+
+/// The immediates of function `id` that are the line of the call which they go to.
+pub fn line_numbers(program: &Program, id: Id) -> Result<Vec<FileAddress>> {
+    let span = program[id].span;
+    let Some(debug) = program.debug.filter(|_| names_a_file(program, id)) else { return Ok(Vec::new()) };
+    let rows = debug.lines(span)?;
+    let is_line = |load: &Instruction| {
+        let offset = FileAddress(load.ip()).since(span.start);
+        line_operands(load, load).zip(next_call(program, span, offset)).is_some_and(|((number, _), call)| {
+            let window = offset..=FileAddress(call.ip()).since(span.start);
+            rows_in(rows, span.start, &window).any(|(_, line)| u64::from(line) == number)
+        })
+    };
+    Ok(program.instructions(span).filter(is_line).map(|load| FileAddress(load.ip())).collect())
+}
+
+/// The first instruction that leaves the run which starts `offset` bytes into `function`.
+fn next_call(program: &Program, function: Span, offset: i64) -> Option<Instruction> {
+    let mut rest = program.instructions(Span { start: function.start.offset(offset), ..function }).take(32);
+    rest.find(|next| !matches!(next.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch))
 }
 
 /// The lines in force within `window`, each with its offset in the function.

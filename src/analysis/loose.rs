@@ -1,19 +1,24 @@
 //! A looser comparison, for functions that cannot be replaced: is the difference only in how they were compiled?
 
+use super::bytes::is_file_name;
 use super::diff::{Cause, Node};
 use super::kind::Kind;
 use super::outline::Outline;
 use super::{Study, registers};
 use crate::dwarf::Entity;
-use crate::program::{Class, Id, Program, Route, names, source};
+use crate::program::{Class, Id, Program, Route, Target, names, source};
 use anyhow::Result;
 use std::collections::BTreeSet;
 
 pub fn is_same(study: &Study, (old_id, new_id): (Id, Id), cause: Cause) -> Result<bool> {
     let Study { old, new, matching, diff, .. } = study;
+    // A unit may be compiled from another folder, which shows in `__FILE__`.
+    let is_file = |address| new.c_string(address).is_some_and(|string| is_file_name(&string[..string.len() - 1]));
+    let names_other_file = matches!(cause, Cause::Names(_, Target::Unnamed(address)) if is_file(address));
     // With the same instructions, the difference is in a constant or a clone, and is real.
     let is_real = match cause {
         Cause::Through(node) => !matches!(diff.node(node), Node::Items(_, id) if names::is_cold(new[id].symbol())),
+        _ if names_other_file => false,
         cause => cause != Cause::Own,
     };
     let is_changed = |id: Id| matching.old_of(id).is_some_and(|other| diff.cause(other, id).is_some());
@@ -22,10 +27,10 @@ pub fn is_same(study: &Study, (old_id, new_id): (Id, Id), cause: Cause) -> Resul
         return Ok(false);
     }
     let outline = |program: &Program, id| Outline::of(program, &[&[id][..], &program.parts(id)].concat());
-    let (before, after) = (outline(old, old_id), outline(new, new_id));
+    let (before, after) = (outline(old, old_id)?, outline(new, new_id)?);
     Ok(if study.kind == Kind::Rebuild || has_same_flags(study, old_id, new_id)? {
         let is_llvm = new.unit(new_id)?.is_some_and(|unit| unit.optimised && !source::is_gcc(&unit));
-        before == after && has_reason_to_differ(study, (old_id, new_id), is_llvm)
+        before == after && (names_other_file || has_reason_to_differ(study, (old_id, new_id), is_llvm))
     } else {
         (before.calls, before.strings) == (after.calls, after.strings)
     })
@@ -79,7 +84,7 @@ pub fn is_system_code(study: &Study, old_id: Id, new_id: Id) -> Result<bool> {
 
 /// Whether initialisers set up the same things with the same values.
 pub fn is_same_set_up(study: &Study, olds: &[Id], news: &[Id]) -> Result<bool> {
-    let (before, after) = (Outline::of(study.old, olds), Outline::of(study.new, news));
+    let (before, after) = (Outline::of(study.old, olds)?, Outline::of(study.new, news)?);
     if study.kind == Kind::Rebuild {
         return Ok(before == after);
     }

@@ -1,9 +1,11 @@
 //! What a function does, whatever registers it does it in.
 
-use super::bytes::is_text;
+use super::bytes::{is_file_name, is_text};
+use super::lines;
 use crate::address::{FileAddress, Span};
 use crate::program::flow::is_on_stack;
 use crate::program::{Class, Id, Program, Reference, Route, Target, Use, names};
+use anyhow::Result;
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 use std::collections::BTreeSet;
 
@@ -23,10 +25,13 @@ pub struct Outline {
 }
 
 impl Outline {
-    pub fn of(program: &Program, parts: &[Id]) -> Self {
+    pub fn of(program: &Program, parts: &[Id]) -> Result<Self> {
         let mut outline = Self::default();
         for &id in parts {
-            for instruction in program.instructions(program[id].span) {
+            let lines = lines::line_numbers(program, id)?;
+            for instruction in
+                program.instructions(program[id].span).filter(|found| !lines.contains(&FileAddress(found.ip())))
+            {
                 outline.add_instruction(&instruction, program.reference_in(id, &instruction).is_some());
             }
             let leaves = |reference: &&Reference| reference.item.is_none_or(|to| !parts.contains(&to));
@@ -37,7 +42,7 @@ impl Outline {
         outline.operations.sort_unstable();
         outline.numbers.remove(&0);
         outline.fields.remove(&0);
-        outline
+        Ok(outline)
     }
 
     fn add_instruction(&mut self, instruction: &Instruction, holds_address: bool) {
@@ -113,8 +118,7 @@ impl Outline {
         let string = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
         if how == Use::Address && !in_rust && is_text(string) {
             // A unit may be compiled from another folder, or under another name.
-            let is_file_name = [".c", ".cc", ".cpp", ".h"].iter().any(|end| string.ends_with(end.as_bytes()));
-            self.strings.extend((!is_file_name).then(|| string.into()));
+            self.strings.extend((!is_file_name(string)).then(|| string.into()));
         } else {
             self.constants.insert(bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)].into());
         }

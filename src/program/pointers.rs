@@ -44,6 +44,10 @@ pub enum TlsModel {
 }
 
 impl Word {
+    pub fn span(&self) -> Span {
+        Span::new(self.at, self.form.width())
+    }
+
     pub fn new(at: FileAddress, form: Form, target: FileAddress) -> Self {
         Self { at, form, pointer: Pointer::Address(target), symbol: 0, lazy: false, guessed: false }
     }
