@@ -89,8 +89,10 @@ impl Ledger {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fleet::record::{Record, Release, encode};
+    use crate::fleet::catalog::Catalog;
+    use crate::fleet::record::{Record, Release, decode, encode, sha256};
     use crate::fleet::rollout::Crash;
+    use crate::fleet::store::{Location, Shelf};
     use fastrand::Rng;
     use ssh_key::private::Ed25519Keypair;
     use ssh_key::{HashAlg, LineEnding, PrivateKey};
@@ -119,6 +121,35 @@ mod tests {
 
     fn sequences(ledger: &Ledger) -> Vec<u64> {
         ledger.deployments.iter().map(|deployment| deployment.record.sequence).collect()
+    }
+
+    /// Stores and ledgers outlive upgrades, so these bytes must stay readable.
+    #[test]
+    fn reads_all_that_format_1_stored() {
+        const RECORD: &str = r#""name":"fix.so","sequence":7,"author":"root@web1","release":{"sha256":"5d","size":544,
+        "uploaded":6,"build_id":"f1ee","pattern":"shop","canary":10,"bake":{"secs":60,"nanos":0}}"#;
+        const BAKING: &str = r#""phase":"baking","cutoff":{"node":"web1","processes":2}"#;
+        const QUARANTINED: &str = r#""phase":"quarantined","node":"web1","pid":9,"ending":"exited","sha256":"5d""#;
+        let stored = |fields: &str| format!(r#"{{"version":1,{fields}}}"#);
+        let folder = tempfile::tempdir().unwrap();
+        let location = Location::Directory(folder.path().join("store"));
+        let (store, catalog) = (location.open().unwrap(), Catalog::open(&location).unwrap());
+        let put = |shelf, key: &str, fields: &str| store.put(shelf, key, stored(fields).as_bytes()).unwrap();
+        let text = serde_json::json!(stored(RECORD));
+        put(Shelf::Deployments, "key", &format!(r#""records":[{{"text":{text},"signature":null}}]"#));
+        let id = &sha256(stored(RECORD))[..32];
+        for (rollout, quota) in [(BAKING, 2), (QUARANTINED, 0), (r#""phase":"complete""#, usize::MAX)] {
+            put(Shelf::Rollouts, id, rollout);
+            let known = format!(r#"{{"id":"{id}","record":{{{RECORD}}},"rollout":{{{rollout}}},"signer":null}}"#);
+            let ledger: Ledger = decode(stored(&format!(r#""deployments":[{known}]"#)).as_bytes()).unwrap();
+            assert_eq!(catalog.orders().unwrap().deployments(), ledger.deployments);
+            assert_eq!(ledger.deployments[0].rollout.quota(id, "web1"), quota);
+            assert_eq!(ledger.deployments[0].record.release.as_ref().unwrap().pattern.as_deref(), Some("shop"));
+        }
+        let progress =
+            r#"{"name":"fix.so","phase":"baking","matching":4,"patched":2,"pending":0,"failed":0,"baked":true}"#;
+        put(Shelf::Reports, "web1", &format!(r#""time":8,"report":{{"progress":{{"id":{progress}}},"refused":{{}}}}"#));
+        assert_eq!(catalog.nodes().unwrap()[0].report.progress["id"].patched, 2);
     }
 
     #[test]

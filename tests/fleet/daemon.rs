@@ -212,6 +212,22 @@ fn a_busy_process_holds_up_no_other_and_is_patched_later() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_process_that_a_debugger_holds_is_reported_and_patched_later() {
+    use nix::sys::ptrace;
+    let site = Site::new(Shop::new());
+    let mut target = site.start();
+    let pid = nix::unistd::Pid::from_raw(target.pid());
+    ptrace::attach(pid).unwrap();
+    nix::sys::wait::waitpid(pid, None).unwrap();
+    let _daemon = site.daemon();
+    site.deploy(1, "fix.so", "--wait").exits(1);
+    site.store.await_fleet("fix.so complete: a failed 0/1");
+    ptrace::detach(pid, None).unwrap();
+    await_version(&mut target, 1);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_lost_store_takes_no_patch_off() {
     let site = Site::new(Shop::new());
     let (daemon, mut target) = (Daemon::start(site.daemon_command().args(["--lease", "1s"])).0, site.start());

@@ -26,7 +26,8 @@ pub struct Look {
 impl Look {
     /// None for a process that has none of `builds` and nothing of hotfix's.
     pub fn at(pid: Pid, builds: &HashSet<String>) -> Result<Option<Self>> {
-        let process = Process::open(pid)?;
+        // One that a debugger holds is counted too, and reported when the attach fails.
+        let process = Process::observe(pid)?;
         let mappings = process.mappings()?;
         let modules = process.modules_in(&mappings)?;
         let named = |module: &&Module| builds.contains(&hex::encode(&module.build_id));

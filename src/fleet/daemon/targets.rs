@@ -3,7 +3,7 @@
 use super::duty::Duty;
 use super::look::Look;
 use crate::fleet::events::{Coverage, Event, Events};
-use hotfix_injector::{Error, Pid};
+use hotfix_injector::Pid;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
@@ -147,11 +147,6 @@ impl Targets {
         match Look::at(pid, &self.builds) {
             Ok(Some(look)) => self.keep(look),
             Ok(None) if self.by_pid.remove(&pid).is_some() => self.events.unfollow(pid),
-            // A debugger, or `hotfix run`, has it for the moment.
-            Err(error) if matches!(error.downcast_ref(), Some(Error::Traced { .. })) && self.parents.contains(&pid) => {
-                self.agenda.retain(|&(_, other)| other != pid);
-                self.look_in(pid, Duration::from_secs(1));
-            }
             // A target that has exited stays until we hear how.
             Ok(None) | Err(_) => {}
         }
