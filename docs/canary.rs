@@ -8,6 +8,7 @@ use std::path::Path;
 use std::process::Command;
 
 fn main() -> Result<()> {
+    hotfix::keep_backtraces_out_of_errors();
     let words: Vec<String> = std::env::args().skip(1).collect();
     let [pid, path, check, arguments @ ..] = &words[..] else { bail!("usage: canary PID PATCH COMMAND...") };
     let process = Process::open(pid.parse()?)?;

@@ -1,7 +1,9 @@
 //! Addresses as ELF files state them. Addresses in a process are the injector's type.
 
+use hotfix_injector::Address;
 use serde::{Deserialize, Serialize};
 use std::fmt;
+use std::ops::Range;
 
 /// A virtual address in an ELF file, before any load bias is added.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -42,6 +44,11 @@ impl Span {
     pub fn new(start: FileAddress, len: u64) -> Self {
         let end = FileAddress(start.0.saturating_add(len));
         Self { start, end }
+    }
+
+    /// Where it is in a process that has the file's address zero at `bias`.
+    pub fn at(self, bias: Address) -> Range<Address> {
+        bias + self.start.0..bias + self.end.0
     }
 
     pub fn len(self) -> u64 {

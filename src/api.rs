@@ -4,7 +4,7 @@ use crate::analysis::{self, Job, Rules, Verdict};
 use crate::built::Built;
 use crate::bundle::Libraries;
 use crate::elf::Binary;
-use crate::live::{self, Attached, Busy};
+use crate::live::{self, AttachOptions, Attached, Busy};
 use crate::locate;
 use crate::plan::{Digest, Plan};
 use anyhow::{Context, Result, ensure};
@@ -13,28 +13,6 @@ use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
-
-/// How [`Patch::attach`] goes about it.
-#[derive(Clone, Debug)]
-pub struct AttachOptions {
-    /// How long to wait for calls in progress.
-    pub timeout: Duration,
-    /// Do not wait: calls in progress go on in old code, and call into new.
-    pub allow_active: bool,
-    /// For `hotfix_on_attach`.
-    pub arg: Option<OsString>,
-    /// Check all that can be checked, and change nothing.
-    pub dry_run: bool,
-    /// Record the patch as the daemon's rather than as attached by hand.
-    pub deployed: bool,
-}
-
-impl Default for AttachOptions {
-    fn default() -> Self {
-        Self { timeout: Duration::from_secs(5), allow_active: false, arg: None, dry_run: false, deployed: false }
-    }
-}
 
 /// What [`build`] puts into a patch besides the changed code.
 #[derive(Clone, Debug, Default)]
@@ -88,7 +66,7 @@ impl Patch {
     }
 
     /// Of a built patch: the verdict with which it was built.
-    pub fn manifest(&self) -> Option<Verdict> {
+    pub fn built_verdict(&self) -> Option<Verdict> {
         self.built.as_ref().map(|built| self.verdict(built))
     }
 
@@ -106,11 +84,9 @@ impl Patch {
         };
         let has_taker = options.arg.is_none() || built.plan.image.on_attach.is_some();
         ensure!(has_taker, "--arg is for `hotfix_on_attach`, and {} has no such function", self.binary.name());
-        let AttachOptions { timeout, allow_active, arg, dry_run, deployed } = options.clone();
-        let request = live::Request { name: self.name.clone(), timeout, allow_active, arg, dry_run, deployed };
         let attach = |built: &Built| {
-            let attached =
-                live::attach(process, module, &built.plan, &request).map_err(|error| built.explain(error))?;
+            let attached = live::attach(process, module, (&self.name, &built.plan), options)
+                .map_err(|error| built.explain(error))?;
             Ok((self.verdict(built), attached))
         };
         attach(&built).or_else(|error: anyhow::Error| match self.sparing(process, module, &error) {
@@ -124,8 +100,8 @@ impl Patch {
     fn sparing(&self, process: &Process, module: &Module, error: &anyhow::Error) -> Option<Built> {
         let threads = &error.downcast_ref::<Busy>().filter(|_| self.built.is_none())?.threads;
         let stuck: Vec<_> = threads.iter().map(|thread| thread.function.clone()).collect::<Option<_>>()?;
-        let frames = threads.iter().flat_map(|thread| &thread.stack).filter_map(|frame| frame.rsplit_once(" ("));
-        let lasting: Vec<_> = frames.map(|(function, _)| function.to_owned()).chain(stuck.clone()).collect();
+        let frames = threads.iter().flat_map(|thread| &thread.stack);
+        let lasting: Vec<_> = frames.map(|call| call.function.clone()).chain(stuck.clone()).collect();
         let built = self.analyse_live(process, module, false, &lasting).ok()?;
         let replaced = &built.verdict.replaced;
         (!replaced.is_empty() && replaced.iter().all(|replaced| !stuck.contains(&replaced.name))).then_some(built)
@@ -151,7 +127,7 @@ impl Patch {
     ) -> Result<Built> {
         let (search, libraries) = (self.search(Some(process)), &Libraries::open(&[], &[])?);
         self.analyse(
-            &locate::open(module)?,
+            &Binary::of_module(module)?,
             &Job { rules: &self.rules, search, exports: &[], libraries, calls_may_mix, lasting },
         )
     }

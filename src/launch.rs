@@ -3,7 +3,7 @@
 use crate::address::FileAddress;
 use crate::elf::{Binary, Symbols};
 use crate::refusal::{Refusal, Rule};
-use crate::{AttachOptions, Patch, locate};
+use crate::{AttachOptions, Patch};
 use anyhow::{Context, Result};
 use goblin::elf::program_header::PT_INTERP;
 use hotfix_injector::{Address, Process};
@@ -39,7 +39,7 @@ pub fn exec(
 fn find_main(process: &Process) -> Result<Address> {
     let modules = process.modules()?;
     let module = modules.iter().find(|module| module.is_executable).context("the program is no x86-64 ELF file")?;
-    let binary = locate::open(module)?;
+    let binary = Binary::of_module(module)?;
     let symbols = Symbols::read(&binary);
     let named = symbols.all().iter().find(|symbol| symbol.name == "main" && symbol.is_code() && symbol.is_defined());
     let main = named.map(|symbol| symbol.span.start).or_else(|| first_argument_of_start(&binary));

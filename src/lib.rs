@@ -1,5 +1,6 @@
 //! Fix a running Linux x86-64 process without a restart.
 
+#![deny(unsafe_code)]
 // A DWARF entry hashes by its place, which the lazy tables that it points to never change.
 #![allow(clippy::mutable_key_type)]
 
@@ -26,7 +27,7 @@ pub mod text;
 pub mod types;
 
 pub use analysis::{Replaced, Rules, Verdict};
-pub use api::{AttachOptions, BuildOptions, Patch, build, check};
-pub use hotfix_injector::Process;
-pub use live::{Attached, Busy, Detached, PatchStatus, Unfinished, detach, status};
+pub use api::{BuildOptions, Patch, build, check};
+pub use hotfix_injector::{Process, keep_backtraces_out_of_errors};
+pub use live::{AttachOptions, Attached, Busy, Detached, PatchStatus, Unfinished, detach, status};
 pub use refusal::Refusal;

@@ -8,16 +8,11 @@ use anyhow::{Context, Result};
 use hotfix_injector::Module;
 use rustc_hash::FxHashSet;
 
-/// The file that is really mapped.
-pub fn open(module: &Module) -> Result<Binary> {
-    Binary::from_file(&module.open()?, &module.path)
-}
-
 /// The module that a built patch is for.
 pub fn by_build<'m>(modules: &'m [Module], built: &Built, patch: &str) -> Result<&'m Module> {
     let mut candidates = modules.iter().filter(|module| module.build_id == built.plan.build_id);
-    let found =
-        candidates.find(|module| !module.build_id.is_empty() || open(module).is_ok_and(|old| built.is_for(&old)));
+    let found = candidates
+        .find(|module| !module.build_id.is_empty() || Binary::of_module(module).is_ok_and(|old| built.is_for(&old)));
     found.ok_or_else(|| built.other_build("the process runs").refuse(patch))
 }
 
@@ -45,7 +40,7 @@ pub fn by_names<'m>(modules: &'m [Module], patch: &Binary, search: &Search) -> R
     // Debug files cost more to find, so they are sought only if no module has every name itself.
     let mut scores = Vec::new();
     for module in std::iter::once(program).chain(modules.iter().filter(|module| !module.is_executable)) {
-        let binary = match open(module) {
+        let binary = match Binary::of_module(module) {
             Ok(binary) => binary,
             Err(error) if module.is_executable => return Err(error),
             Err(_) => continue,

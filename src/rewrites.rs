@@ -1,8 +1,9 @@
 //! Follows a file that a build writes again and again, and yields each version once it is whole.
 
+use hotfix_injector::lease;
+use nix::errno::Errno;
 use std::fs::{self, File, Metadata};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -59,9 +60,9 @@ impl Rewrites {
         };
         let version = Version { file, stamp, path: self.path.clone() };
         // A linker may size its output first and fill it in later, so a file that parses may still be half written.
-        let whole = match version.lease(libc::F_RDLCK) {
+        let whole = match lease(&version.file, true) {
             Ok(()) => true,
-            Err(error) => error.kind() != io::ErrorKind::WouldBlock && since.elapsed() >= REST,
+            Err(error) => error != Errno::EWOULDBLOCK && since.elapsed() >= REST,
         };
         if !whole || Stamp::of(&version.file.metadata()?) != stamp {
             return Ok(None);
@@ -76,25 +77,12 @@ impl Version {
     pub fn is_current(&self) -> bool {
         fs::metadata(&self.path).is_ok_and(|now| Stamp::of(&now) == self.stamp)
     }
-
-    /// The kernel grants a read lease only on a file that no one has open, or mapped, for writing.
-    fn lease(&self, kind: libc::c_int) -> io::Result<()> {
-        const F_SETSIG: libc::c_int = 10;
-        // A waiting writer is announced by a signal. The default one, SIGIO, would kill us; SIGURG is ignored.
-        for (command, argument) in [(F_SETSIG, libc::SIGURG), (libc::F_SETLEASE, kind)] {
-            // SAFETY: both commands take an integer, and the descriptor is open. nix offers neither.
-            if unsafe { libc::fcntl(self.file.as_raw_fd(), command, argument) } < 0 {
-                return Err(io::Error::last_os_error());
-            }
-        }
-        Ok(())
-    }
 }
 
 impl Drop for Version {
     fn drop(&mut self) {
         // Closing would not do: a forked helper may share the descriptor.
-        _ = self.lease(libc::F_UNLCK);
+        _ = lease(&self.file, false);
     }
 }
 

@@ -15,9 +15,8 @@ const REFUSED: i32 = 3;
 const BUSY: i32 = 4;
 
 fn main() -> ExitCode {
-    let can_build = hotfix("help build").run().code == 0;
     let cases = entries(&cases_folder()).into_iter().filter(|path| path.is_dir()).flat_map(|group| entries(&group));
-    let trials = cases.flat_map(|path| trials(&path, can_build)).collect();
+    let trials = cases.flat_map(|path| trials(&path)).collect();
     // A failed step panics, and the harness prints its message under the test's name.
     std::panic::set_hook(Box::new(|_| {}));
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
@@ -29,13 +28,13 @@ fn entries(folder: &Path) -> Vec<PathBuf> {
     paths
 }
 
-fn trials(path: &Path, can_build: bool) -> Vec<Trial> {
+fn trials(path: &Path) -> Vec<Trial> {
     let source = fs::read_to_string(path).unwrap();
     let header = Header::parse(&source);
     let extension = path.extension().unwrap().to_str().unwrap();
     let default = if matches!(extension, "rs" | "sh") { "rebuild" } else { "unit rebuild" };
     let mut forms: Vec<_> = header.get("forms").unwrap_or(default).split_whitespace().collect();
-    if can_build && forms.contains(&"rebuild") {
+    if forms.contains(&"rebuild") {
         forms.push("built");
     }
     let needs = header.get("needs").or((extension == "sh").then_some("a download"));
@@ -152,10 +151,11 @@ impl<'a> Play<'a> {
 
     /// Whether the patch went in. For one that may be beyond proof, a clean refusal passes too.
     fn attach_or_refuse(&self, step: &str) -> bool {
+        let (arguments, names) = step.split_once("naming").unwrap_or((step, ""));
         let before = self.target.footprint();
-        let outcome = self.begin_attach(step).finish();
+        let outcome = self.begin_attach(arguments).finish();
         if outcome.code == REFUSED {
-            self.target.assert_footprint(&before);
+            self.assert_turned_down(&outcome, &before, names);
             return false;
         }
         outcome.ok();
@@ -182,7 +182,11 @@ impl<'a> Play<'a> {
         let (arguments, names) = step.split_once("naming").unwrap_or((step, ""));
         let before = self.target.footprint();
         let outcome = self.begin_attach(arguments).finish().exits(code);
-        self.target.assert_footprint(&before);
+        self.assert_turned_down(&outcome, &before, names);
+    }
+
+    fn assert_turned_down(&self, outcome: &Outcome, before: &Footprint, names: &str) {
+        self.target.assert_footprint(before);
         // The folder's random name could hold a short word by chance.
         let said = outcome.said().replace(self.fixture.folder().to_str().unwrap(), "");
         for name in names.split_whitespace() {

@@ -170,6 +170,53 @@ fn only_thread_is_partway_through_a_large_write() {
 }
 
 #[test]
+fn only_thread_has_part_of_a_batch_of_datagrams() {
+    let fixture = fixture(
+        r#"#include <arpa/inet.h>
+        void start(void) {
+            static char byte;
+            struct sockaddr_in place = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
+            struct mmsghdr batch[2] = {0};
+            int own = socket(AF_INET, SOCK_DGRAM, 0), got = 0;
+            faults += bind(own, &place, sizeof place) || getsockname(own, &place, &(socklen_t){sizeof place});
+            faults += connect(own, &place, sizeof place) || write(own, "1", 1) != 1;
+            if (fork() == 0) {
+                usleep(100000);
+                exit(write(1, "ready\n", 6) != 6 || read(0, &byte, 1) != 1 || write(own, "2", 1) != 1);
+            }
+            for (int more; got < 2 && (more = recvmmsg(own, batch, 2 - got, 0, NULL)) > 0;)
+                got += more;
+            exit(printf("%ld\n", answer(got)) < 0);
+        }"#,
+    );
+    let mut target = fixture.start();
+    attach(&fixture, &target).run().ok();
+    assert_eq!(target.ask(""), "3");
+}
+
+#[test]
+#[ignore = "needs io_uring, which containers often forbid"]
+fn only_thread_has_submitted_to_a_ring_and_waits() {
+    let fixture = fixture(
+        r#"#include <linux/io_uring.h>
+        void start(void) {
+            struct io_uring_params layout = {0};
+            int ring = syscall(SYS_io_uring_setup, 1, &layout);
+            char *queues = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, ring, IORING_OFF_SQ_RING);
+            struct io_uring_sqe *request = mmap(NULL, 64, PROT_READ | PROT_WRITE, MAP_SHARED, ring, IORING_OFF_SQES);
+            *request = (struct io_uring_sqe){.opcode = IORING_OP_POLL_ADD, .fd = 0, .poll_events = POLLIN};
+            *(unsigned *)(queues + layout.sq_off.tail) = 1;
+            faults += write(1, "ready\n", 6) != 6;
+            faults += syscall(SYS_io_uring_enter, ring, 1, 1, IORING_ENTER_GETEVENTS, NULL, 0) != 1;
+            exit(printf("%ld\n", answer(*(unsigned *)(queues + layout.cq_off.tail))) < 0);
+        }"#,
+    );
+    let mut target = fixture.start();
+    attach(&fixture, &target).run().ok();
+    assert_eq!(target.ask(""), "2");
+}
+
+#[test]
 fn only_thread_is_in_a_restartable_sequence() {
     // The section loops until it is aborted. If the kernel's note of it is ever gone, an abort was lost.
     is_patched(

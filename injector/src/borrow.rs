@@ -3,6 +3,7 @@
 use crate::conduct::FAULTS;
 use crate::ptrace::{Event, Tracee};
 use crate::seccomp::{self, Planned};
+use crate::status::Status;
 use crate::stub::{self, Frame, Saved, Stub, header};
 use crate::tracer::Deadline;
 use crate::{Address, CallFailure, Error, Results, Script, Stopped, Syscall, Tracer, fail_point, restart};
@@ -25,6 +26,10 @@ impl Tracer {
     pub(crate) fn stub(&self) -> Result<&Stub> {
         if let Some(stub) = self.stub.get() {
             return Ok(stub);
+        }
+        // The stub and the trampolines return to places that no call has come from.
+        if Status::of(self.process().pid()).is_ok_and(|status| status.has_shadow_stack()) {
+            return Err(Error::unsafe_to_enter("it runs with a shadow stack (CET)", "restart it with the fix"));
         }
         let stub = Stub::install(self.process(), &self.known_mappings()?)?;
         fail_point("stub-written");

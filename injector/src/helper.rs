@@ -12,6 +12,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::{prctl, wait::waitpid};
 use nix::unistd::{ForkResult, Pid, fork, getppid, setpgid};
 use serde::{Serialize, de::DeserializeOwned};
+use std::env;
 use std::fs::{File, TryLockError};
 use std::io::{PipeReader, Read, Write};
 use std::os::fd::AsFd;
@@ -57,6 +58,21 @@ pub fn trace<T: Serialize + DeserializeOwned>(
     };
     let outcome: Result<T, Failure> = postcard::from_bytes(&message).context("cannot read the helper's result")?;
     outcome.map_err(rebuild)
+}
+
+/// With RUST_BACKTRACE set, making an error takes a global lock, and a helper that was forked while another thread
+/// held it would hang. A program that traces from one of several threads calls this before it starts the others.
+pub fn keep_backtraces_out_of_errors() {
+    const SETTING: &str = "RUST_LIB_BACKTRACE";
+    let is_alone = || Status::of(Pid::this().as_raw()).is_ok_and(|status| status.number::<u32>("Threads") == 1);
+    if env::var_os(SETTING).is_none() && env::var_os("RUST_BACKTRACE").is_some() && is_alone() {
+        // SAFETY: there is no other thread. The setting is read once, so children need not inherit it.
+        unsafe {
+            env::set_var(SETTING, "0");
+            drop(std::backtrace::Backtrace::capture());
+            env::remove_var(SETTING);
+        }
+    }
 }
 
 fn serve<T>(process: &Process, command: Pid, patience: Duration, work: impl FnOnce(&Tracer) -> Result<T>) -> Result<T> {
@@ -145,7 +161,7 @@ impl Drop for HeldInterrupts {
 }
 
 /// A blocked signal is queued even if it is ignored, as SIGHUP is under `nohup`.
-pub(crate) fn is_ignored(signal: Signal) -> bool {
+pub fn is_ignored(signal: Signal) -> bool {
     // SAFETY: all zeros is a valid `sigaction`, and a null action changes nothing.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();

@@ -5,7 +5,6 @@ use libc::{c_uint, siginfo_t, sock_filter, user_regs_struct};
 use nix::errno::Errno;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::time::TimeSpec;
-use std::ffi::CString;
 use std::mem::{offset_of, zeroed};
 use std::ptr::null_mut;
 use std::time::Duration;
@@ -204,16 +203,6 @@ pub(crate) fn robust_list(tid: Tid) -> Option<Address> {
 pub(crate) fn is_thread_of(pid: Tid, tid: Tid) -> bool {
     // SAFETY: signal zero is never sent.
     Errno::result(unsafe { libc::syscall(libc::SYS_tgkill, pid, tid, 0) }) != Err(Errno::ESRCH)
-}
-
-/// The name of the protocol of the socket at `path`, such as "TCP".
-pub(crate) fn socket_protocol(path: &str) -> Option<String> {
-    let (path, mut name) = (CString::new(path).ok()?, [0u8; 32]);
-    // SAFETY: both strings end in NUL, and the length is the buffer's.
-    let len = unsafe {
-        libc::getxattr(path.as_ptr(), c"system.sockprotoname".as_ptr(), name.as_mut_ptr().cast(), name.len())
-    };
-    Some(String::from_utf8_lossy(name.get(..usize::try_from(len).ok()?)?).into_owned())
 }
 
 /// Makes a system call with arguments that no call accepts, to see what our own seccomp filter does.

@@ -35,13 +35,6 @@ impl Snapshot {
         self.stack.get(skip..).unwrap_or_default().as_chunks().0.iter().map(|&word| Address(u64::from_le_bytes(word)))
     }
 
-    /// False only if the thread is certainly in no code for which `is_inside` holds.
-    pub fn may_be_in(&self, is_inside: impl Fn(Address) -> bool) -> bool {
-        // A call at the very end of a function returns to the first byte after it.
-        let inside = self.words().chain([self.pc]).any(|word| is_inside(word) || is_inside(word - 1));
-        inside || self.may_be_in_signal_handler()
-    }
-
     /// Each pc at which a signal may have interrupted the thread; `None` if some frames may not be in the copy.
     pub fn interruptions(&self) -> Option<Vec<Address>> {
         let words: Vec<_> = self.words().collect();

@@ -45,6 +45,10 @@ impl Status {
         self.text("VmSize").is_some()
     }
 
+    pub fn has_shadow_stack(&self) -> bool {
+        self.text("x86_Thread_features").is_some_and(|features| features.contains("shstk"))
+    }
+
     pub fn is_kernel_thread(&self) -> bool {
         // Before Linux 6.4 there is no such field, and kthreadd's family is all there is to go by.
         let family = [self.number::<Tid>("Pid"), self.number("PPid")];

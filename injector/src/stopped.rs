@@ -36,6 +36,7 @@ impl<'t> Stopped<'t> {
                 tracee.set_registers(registers).ok()?;
             }
         }
+        transfer::clear_interruption(tracer.process(), &registers);
         let mut has_ended = false;
         if let Some(unwrapped) = transfer::unwrapped(tracer, &registers) {
             (registers, has_ended) = unwrapped;

@@ -2,19 +2,23 @@
 //!
 //! A large `write` to a pipe or socket, or a read with `MSG_WAITALL`, returns a short count when its
 //! thread is stopped, and the kernel has no way to resume it. Programs that handle no signals may
-//! never expect that. So the thread makes the rest of the call in the stub, which adds up the counts.
+//! never expect that. So the thread makes the rest of the call in the stub, which adds up the counts. Likewise, an
+//! `io_uring_enter` that has submitted its requests returns their count without waiting for their results.
 
+use crate::descriptor::{borrow_descriptor, socket_protocol};
 use crate::restart::{self, ERESTARTNOHAND};
 use crate::status::read_proc;
-use crate::{Address, Process, Stopped, Syscall, Tid, Tracer, ptrace};
+use crate::{Address, Process, Stopped, Syscall, Tid, Tracer};
 use anyhow::{Context, Result};
 use libc::user_regs_struct;
+use nix::sys::socket::{getsockopt, sockopt};
 use std::os::unix::fs::FileTypeExt;
 
 /// The first word of the frame. Then come `rax`, `rsi` and `rdx`, and what `iretq` takes.
 const MARK: u64 = u64::from_le_bytes(*b"hotfix++");
 const FRAME_WORDS: usize = 9;
 const MOST_BUFFERS: u64 = 1024;
+const IORING_ENTER_GETEVENTS: i32 = 1;
 
 /// How a call names its buffers.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,6 +26,8 @@ enum Form {
     Plain,
     Vector,
     Message,
+    /// It has none, and only its wait is left.
+    Ring,
 }
 
 impl Syscall {
@@ -37,12 +43,13 @@ impl Syscall {
             libc::SYS_sendmsg if sends(third) => Some(Form::Message),
             libc::SYS_recvfrom if receives(fourth) => Some(Form::Plain),
             libc::SYS_recvmsg if receives(third) => Some(Form::Message),
+            libc::SYS_io_uring_enter if third != 0 && fourth & IORING_ENTER_GETEVENTS != 0 => Some(Form::Ring),
             _ => None,
         }
     }
 
     pub(crate) fn is_transfer(self) -> bool {
-        self.form().is_some()
+        self.form().is_some_and(|form| form != Form::Ring)
     }
 
     /// The start and length of each buffer that is left after `done` bytes.
@@ -54,6 +61,8 @@ impl Syscall {
             Form::Plain => vec![[pointer, count]],
             Form::Vector => vector(pointer, count)?,
             Form::Message => read(pointer, 4).and_then(|header| vector(header[2], header[3]))?,
+            // The kernel waits only once all is submitted. The rest of the call submits nothing.
+            Form::Ring => return (done == u64::from(pointer as u32)).then(|| vec![[0, count]]),
         };
         buffers.retain_mut(|[start, len]| {
             let moved = done.min(*len);
@@ -72,7 +81,7 @@ impl Syscall {
         let kind = std::fs::metadata(&path).ok()?.file_type();
         let is_stream = match self.number {
             libc::SYS_recvfrom | libc::SYS_recvmsg => {
-                ptrace::socket_protocol(&path).is_some_and(|name| name.contains("TCP") || name.contains("STREAM"))
+                socket_protocol(&path).is_some_and(|name| name.contains("TCP") || name.contains("STREAM"))
             }
             _ => kind.is_fifo() || kind.is_socket() || kind.is_char_device(),
         };
@@ -101,7 +110,17 @@ pub(crate) fn is_cut_short(process: &Process, tid: Tid, registers: &user_regs_st
     let call = Syscall::of(registers);
     registers.rax as i64 > 0
         && call.buffers_after(process, registers.rax).is_some_and(|rest| !rest.is_empty())
-        && call.waits_for_all(tid) == Some(true)
+        && (call.form() == Some(Form::Ring) || call.waits_for_all(tid) == Some(true))
+}
+
+/// A `recvmmsg` that is stopped with some of its messages returns those, and leaves the interruption in its
+/// socket as an error for the next call. This takes the error out.
+pub(crate) fn clear_interruption(process: &Process, registers: &user_regs_struct) {
+    let Syscall { number, arguments: [socket, _, wanted, flags, ..] } = Syscall::of(registers);
+    let waits_for_all = flags as i32 & (libc::MSG_WAITFORONE | libc::MSG_DONTWAIT) == 0;
+    if number == libc::SYS_recvmmsg && waits_for_all && (1..u64::from(wanted as u32)).contains(&registers.rax) {
+        _ = borrow_descriptor(process.pid(), socket as i32).map(|socket| getsockopt(&socket, sockopt::SocketError));
+    }
 }
 
 impl Stopped<'_> {

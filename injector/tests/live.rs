@@ -189,7 +189,7 @@ fn stacks_are_walked_to_their_base_through_signal_frames() {
         for pair in stacks[0].frames.windows(2) {
             assert_eq!(subject.process.read_address(pair[0].return_slot.unwrap()).unwrap(), pair[1].pc);
         }
-        let doubts: Vec<_> = subject.sleepers().iter().map(|sleeper| sleeper.may_be_in(|_| false)).collect();
+        let doubts: Vec<_> = subject.sleepers().iter().map(|sleeper| sleeper.may_be_in_signal_handler()).collect();
         assert_eq!(doubts, [false, false, false, true]);
         subject.assert_unharmed();
     }

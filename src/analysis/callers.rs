@@ -2,6 +2,7 @@
 
 use super::kind::Kind;
 use super::matching::file_name;
+use super::registers::Bound;
 use super::select::{Change, Selection};
 use super::{Findings, Study, effects, listed, loose, registers};
 use crate::address::FileAddress;
@@ -360,7 +361,7 @@ pub fn assumed(study: &Study, id: Id) -> Result<Vec<FileAddress>> {
     let calls = new.references(id).iter().filter(|reference| reference.is_branch() && reference.route == Route::Direct);
     let relied_on = calls.filter_map(|call| {
         let is_short = call.form == crate::elf::Form::Relative8;
-        call.item.filter(|&callee| is_short || is_gcc && !registers::clobbered(new, callee).is_all())
+        call.item.filter(|&callee| is_short || is_gcc && !registers::clobbered(new, callee, Bound::Least).is_all())
     });
     let mut entries: Vec<_> = relied_on.filter_map(|callee| matching.old_of(callee)).collect();
     for inlined in new.ask(|debug| debug.inlined_in(new[id].span.start))? {

@@ -4,6 +4,7 @@ use super::bytes::is_file_name;
 use super::diff::{Cause, Node};
 use super::kind::Kind;
 use super::outline::Outline;
+use super::registers::Bound;
 use super::{Study, registers};
 use crate::dwarf::Entity;
 use crate::program::{Class, Id, Program, Route, Target, names, source};
@@ -48,7 +49,10 @@ fn has_reason_to_differ(study: &Study, (old_id, new_id): (Id, Id), is_llvm: bool
     let known_callees = |program: &Program, id| {
         let calls = program.references(id).iter().filter(|call| call.is_branch() && call.route == Route::Direct);
         let callees = calls.filter_map(|call| call.item).filter(|_| !is_llvm);
-        callees.map(|callee| registers::clobbered(program, callee)).filter(|set| !set.is_all()).collect::<Vec<_>>()
+        callees
+            .map(|callee| registers::clobbered(program, callee, Bound::Least))
+            .filter(|set| !set.is_all())
+            .collect::<Vec<_>>()
     };
     let uses_got = new.references(new_id).iter().any(|reference| reference.route == Route::Slot);
     // LLVM infers a callee's effects instead, such as whether it can unwind.

@@ -25,7 +25,7 @@ pub use verdict::{Replaced, Rules, Verdict};
 
 use crate::bundle::Libraries;
 use crate::dwarf::{DebugFiles, DebugInfo, Search};
-use crate::elf::{Binary, Symbols};
+use crate::elf::Binary;
 use crate::plan::{Plan, Replacement};
 use crate::program::{Class, Id, Program};
 use crate::refusal::{Refusal, Violation};
@@ -97,7 +97,7 @@ pub fn analyse(old: &Binary, new: &Binary, job: &Job) -> Result<Analysis> {
     let files = [DebugFiles::find(old, &job.search)?, DebugFiles::find(new, &Search::default())?];
     let is_large = new.data().len() > 1 << 18;
     let [old_debug, new_debug] = both(is_large, |side| DebugInfo::new(&files[side]))?;
-    let symbols = both(is_large, |side| Ok(symbols_of(&files[side])))?;
+    let symbols = both(is_large, |side| Ok(files[side].symbols()))?;
     let debug = [old_debug.as_ref(), new_debug.as_ref()];
     let [old, new] = both(is_large, |side| Program::read(files[side].module(), &symbols[side], debug[side]))?;
     if let Some(violation) = kind::other_program(&old, &new).or_else(|| coverage::unreadable(&old, &new, &files, job)) {
@@ -114,12 +114,6 @@ pub fn analyse(old: &Binary, new: &Binary, job: &Job) -> Result<Analysis> {
         matching.pairs(&old).filter(is_compared).chain(matching.split_pairs()),
     )?;
     Study { old: &old, new: &new, kind, matching: &matching, diff: &diff, job }.conclude()
-}
-
-/// A stripped module's symbols are in its debug file.
-fn symbols_of(files: &DebugFiles) -> Symbols<'_> {
-    let own = Symbols::read(files.module());
-    files.separate().map(Symbols::read).filter(|separate| separate.all().len() > own.all().len()).unwrap_or(own)
 }
 
 /// Does `work` for the old side and the new, at once if that is worth a thread.

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
     after_help = "\
 Examples:
   hotfix check release/shop build/shop
-  hotfix check patch.so"
+  hotfix check fix-total.so"
 )]
 pub struct Arguments {
     /// The executable or library as it runs
@@ -39,7 +39,8 @@ pub fn run(Arguments { old, patch, rules }: Arguments, output: Output) -> Result
 
 fn describe(path: &Path, rules: Rules, output: Output) -> Result<()> {
     let patch = Patch::open(path, rules)?;
-    let (Some(verdict), Some(build_id), Some(digest)) = (patch.manifest(), patch.build_id(), patch.digest()) else {
+    let (Some(verdict), Some(build_id), Some(digest)) = (patch.built_verdict(), patch.build_id(), patch.digest())
+    else {
         let path = Plain(path.display());
         bail!(Usage(format!("{path} is not a built patch, so name what it fixes too: hotfix check OLD {path}")));
     };

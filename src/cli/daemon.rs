@@ -2,8 +2,7 @@ use super::failure::Usage;
 use super::fleet::StoreOptions;
 use super::output::Output;
 use super::time;
-use anyhow::{Result, bail};
-use hotfix::fleet::store::Location;
+use anyhow::Result;
 use hotfix::fleet::{catalog, daemon};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -32,7 +31,7 @@ pub struct Arguments {
     #[arg(long, value_name = "ADDRESS")]
     metrics: Option<String>,
     /// Keep the last good copy and the audit log here
-    #[arg(long, value_name = "DIRECTORY")]
+    #[arg(long, value_name = "FOLDER")]
     state: Option<PathBuf>,
     /// How long after its last word this node counts as down
     #[arg(long, value_name = "TIME", default_value = "15s", value_parser = time::parse)]
@@ -47,13 +46,7 @@ pub struct Arguments {
 pub fn run(arguments: Arguments, Output { json }: Output) -> Result<()> {
     let Arguments { trust, allow_unsigned, node, metrics, state, lease, timeout, store } = arguments;
     let (store, node) = (store.location()?, node.unwrap_or_else(catalog::host_name));
-    if matches!(store, Location::Etcd(..)) && trust.is_none() && !allow_unsigned {
-        let text = "anyone who can write to etcd could run code in every process here; \
-                    give --trust FILE with the SSH public keys that may deploy";
-        bail!(Usage(text.into()));
-    }
-    if lease < Duration::from_secs(1) {
-        bail!(Usage("give a --lease of at least 1s".into()));
-    }
-    match daemon::run(daemon::Options { store, node, trust, state, metrics, lease, timeout, json })? {}
+    let options = daemon::Options { store, node, trust, allow_unsigned, state, metrics, lease, timeout, json };
+    options.validate().map_err(|error| Usage(error.to_string()))?;
+    match daemon::run(options)? {}
 }

@@ -61,7 +61,8 @@ pub fn run(Arguments { name, waiting, target }: Arguments, output: Output) -> Re
 }
 
 fn none_chosen(name: Option<&OsStr>, patched: &[Surveyed], output: Output) -> Result<()> {
-    let Some(name) = name else { return output.text(NONE_PATCHED) };
+    let json = serde_json::json!({"result": "already-detached"});
+    let Some(name) = name else { return output.result(json, NONE_PATCHED) };
     if let Some(pid) = name.to_str().and_then(|name| name.parse::<Pid>().ok()) {
         bail!(Usage(format!("no patch is named {pid}; to name a process, use --pid {pid}")));
     }
@@ -71,7 +72,7 @@ fn none_chosen(name: Option<&OsStr>, patched: &[Surveyed], output: Output) -> Re
     } else {
         format!("; still attached: {}", Vec::from_iter(others).join(", "))
     };
-    output.text(Plain(format_args!("{NONE_PATCHED} named {}{others}", name.display())))
+    output.result(json, Plain(format_args!("{NONE_PATCHED} named {}{others}", name.display())))
 }
 
 fn detach(process: &Process, name: Option<&OsStr>, waiting: &Waiting, output: Output) -> Result<()> {

@@ -1,18 +1,13 @@
 //! What the commands that put probes into a process share: their options, and the loop that reads and prints.
 
+use super::interrupts::Interrupts;
 use super::output::{ClosedPipe, Output, count, write_stdout};
-use super::target::Target;
 use super::time;
 use anyhow::Result;
-use hotfix::probe::{Condition, Lookup, Losses, Moment, Plan, Session, Sources};
+use hotfix::probe::{Condition, Losses, Moment, Plan, Session, Sources};
 use hotfix::text::Plain;
 use hotfix_injector::{Error, Process};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
 use serde_json::json;
-use std::os::fd::AsFd;
-use std::path::PathBuf;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
@@ -32,32 +27,6 @@ pub struct Calls {
     /// Stop after this long
     #[arg(long = "for", value_name = "TIME", value_parser = time::parse)]
     pub time: Option<Duration>,
-}
-
-/// For every command that looks up functions or variables.
-#[derive(clap::Args)]
-#[command(next_help_heading = "Names")]
-pub struct Names {
-    /// Look only in the module whose file name starts with this [default: the program, else its libraries]
-    #[arg(long, value_name = "NAME")]
-    module: Option<String>,
-    /// The DWARF of that module is here
-    #[arg(long, value_name = "FILE")]
-    debug_file: Option<PathBuf>,
-    #[command(flatten)]
-    pub target: Target,
-}
-
-impl Names {
-    pub fn in_process(&self, process: &Process) -> Result<Sources> {
-        Sources::open(process, Lookup { module: self.module.clone(), debug_file: self.debug_file.clone() })
-    }
-
-    pub fn in_all(&self, output: Output) -> Result<Vec<Sources>> {
-        let mut all = Vec::new();
-        self.target.each(output, |process| self.in_process(process).map(|sources| all.push(sources)))?;
-        Ok(all)
-    }
 }
 
 /// The results that one look at a session gives.
@@ -192,40 +161,6 @@ fn unless_exited<T>(process: &Process, outcome: Result<T>, output: Output) -> Re
         return Ok(None);
     }
     outcome.map(Some)
-}
-
-/// While this lives, the signals that would end the command wait to be asked for.
-pub struct Interrupts(SignalFd);
-
-impl Interrupts {
-    fn all() -> SigSet {
-        SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT])
-    }
-
-    pub fn hold() -> Result<Self> {
-        Self::all().thread_block()?;
-        Ok(Self(SignalFd::with_flags(&Self::all(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?))
-    }
-
-    /// Whether one comes within `time`, or standard output is closed.
-    pub fn wait(&self, time: Duration) -> bool {
-        let stdout = std::io::stdout();
-        let mut files =
-            [PollFd::new(self.0.as_fd(), PollFlags::POLLIN), PollFd::new(stdout.as_fd(), PollFlags::empty())];
-        poll(&mut files, PollTimeout::try_from(time).unwrap_or(PollTimeout::ZERO)).is_ok_and(|ready| ready > 0)
-    }
-
-    /// Forgets those that have come.
-    fn clear(&self) {
-        while let Ok(Some(_)) = self.0.read_signal() {}
-    }
-}
-
-impl Drop for Interrupts {
-    fn drop(&mut self) {
-        self.clear();
-        _ = Self::all().thread_unblock();
-    }
 }
 
 fn announce(session: &Session, output: Output) {

@@ -1,4 +1,5 @@
-use super::follow::{self, Batch, Calls, Names, brief};
+use super::follow::{self, Batch, Calls, brief};
+use super::names::Names;
 use super::output::{HEADING, Output, count};
 use super::time;
 use anyhow::Result;

@@ -1,4 +1,5 @@
-use super::follow::{self, Calls, Names, stamp};
+use super::follow::{self, Calls, stamp};
+use super::names::Names;
 use super::output::{HEADING, Output};
 use anyhow::Result;
 use hotfix::probe::{self, Backtrace, Callers, Frame, Moment, Sources, ThreadStack};

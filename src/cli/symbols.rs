@@ -1,4 +1,4 @@
-use super::follow::Names;
+use super::names::Names;
 use super::output::{HEADING, Output};
 use super::table::Table;
 use anyhow::{Result, ensure};

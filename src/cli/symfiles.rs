@@ -17,10 +17,10 @@ Examples:
   gdb -p 1234 -x syms/hotfix.gdb
   perf report --symfs syms")]
 pub struct Arguments {
-    #[command(flatten)]
-    target: Target,
     /// The folder to make
     folder: PathBuf,
+    #[command(flatten)]
+    target: Target,
 }
 
 pub fn run(Arguments { target, folder }: Arguments, output: Output) -> Result<()> {

@@ -1,4 +1,4 @@
-use super::follow::Interrupts;
+use super::interrupts::Interrupts;
 use super::output::{Output, count};
 use super::table::Table as PlainTable;
 use super::target::Target;

@@ -1,4 +1,5 @@
-use super::follow::{self, Calls, Names, brief, stamp};
+use super::follow::{self, Calls, brief, stamp};
+use super::names::Names;
 use super::output::{HEADING, Output, count};
 use anyhow::Result;
 use hotfix::probe::{Trace, Traced, Tree};

@@ -1,5 +1,6 @@
-use super::follow::{self, Calls, Names, brief, stamp};
+use super::follow::{self, Calls, brief, stamp};
 use super::get::path;
+use super::names::Names;
 use super::output::{HEADING, Output};
 use anyhow::Result;
 use hotfix::probe::{Call, Limits, Path, Watch, Watching};

@@ -2,7 +2,7 @@
 
 use super::sections::has_dwarf;
 use super::{debuginfod, reader};
-use crate::elf::{Binary, string_at};
+use crate::elf::{Binary, Symbols, string_at};
 use anyhow::{Result, bail, ensure};
 use gimli::Reader as _;
 use goblin::elf::section_header::{SHF_ALLOC, SHT_PROGBITS};
@@ -59,6 +59,12 @@ impl DebugFiles {
 
     pub fn module(&self) -> &Binary {
         &self.module
+    }
+
+    /// The module's symbols, which are in its debug file if it is stripped.
+    pub fn symbols(&self) -> Symbols<'_> {
+        let own = Symbols::read(self.module());
+        self.separate().map(Symbols::read).filter(|separate| separate.all().len() > own.all().len()).unwrap_or(own)
     }
 
     /// The debug file, if the module's DWARF is in one. It also has a stripped module's `.symtab`.

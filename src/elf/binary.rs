@@ -5,6 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use goblin::container::{Container, Ctx, Endian};
 use goblin::elf::{Elf, ProgramHeader, SectionHeader, header, program_header, section_header};
+use hotfix_injector::Module;
 use hotfix_injector::build_id_in;
 use memmap2::Mmap;
 use std::fs::File;
@@ -50,6 +51,11 @@ impl Binary {
         Self::parse(file, path, false).with_context(|| format!("cannot use {}", path.display()))
     }
 
+    /// The file that is really mapped.
+    pub fn of_module(module: &Module) -> Result<Self> {
+        Self::from_file(&module.open()?, &module.path)
+    }
+
     /// Opens a debug file. Those of split DWARF and dwz are marked as object files.
     pub fn open_debug(path: &Path) -> Result<Self> {
         Self::parse(&open_file(path)?, path, true).with_context(|| format!("cannot use {}", path.display()))
@@ -59,6 +65,7 @@ impl Binary {
         ensure!(file.metadata()?.is_file(), "it is not a regular file");
         // SAFETY: the bytes are only parsed, with bounds checks. A writer can make them inconsistent,
         // or end this process with SIGBUS by truncating the file; neither reaches a target.
+        #[expect(unsafe_code, reason = "mapping a file")]
         let data = Bytes::from_owner(unsafe { Mmap::map(file) }?);
         ensure!(!data.is_empty(), "it is empty; has its build finished?");
         ensure!(

@@ -230,6 +230,10 @@ impl Catalog {
         self.0.claim("leader", holder)
     }
 
+    pub fn release_lead(&mut self, holder: Holder) -> Result<()> {
+        self.0.release("leader", holder)
+    }
+
     pub fn watch(&mut self, notify: &Notify) -> Result<()> {
         self.0.watch(notify)
     }

@@ -1,20 +1,19 @@
 //! Patches that outlive restarts and reach many machines. docs/fleet.md is the manual.
 //!
-//! `deploy` writes a signed record to a store. Each daemon copies the records that it trusts into its ledger, keeps
-//! its machine's processes as the ledger says, and writes a report. One daemon moves rollouts on by those reports.
+//! `deploy` writes a signed record to a store. Each daemon copies the records that it trusts into its roster, keeps
+//! its machine's processes as the roster says, and writes a report. One daemon moves rollouts on by those reports.
 
 mod audit;
 pub mod catalog;
 pub mod daemon;
 pub mod deployment;
-mod events;
 mod files;
-mod ledger;
 mod metrics;
 pub mod overview;
 pub mod record;
 pub mod report;
 pub mod rollout;
+mod roster;
 pub mod store;
 mod trust;
 

@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, SystemTime};
 
-/// The format of all that the store and the daemon's ledger hold.
+/// The format of all that the store and the daemon's roster hold.
 const VERSION: u64 = 1;
 pub const LARGEST_PATCH: u64 = 256 << 20;
 

@@ -9,14 +9,12 @@ use crate::plan::{Digest, Original, Plan};
 use crate::refusal::{Refusal, Rule, Violation};
 use anyhow::Result;
 use hotfix_injector::{Address, Error, Mapping, Module, Process};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::time::{Duration, SystemTime};
 
-/// How to attach a plan.
+/// How [`Patch::attach`](crate::Patch::attach) goes about it.
 #[derive(Clone, Debug)]
-pub struct Request {
-    /// The patch's name: its file's name.
-    pub name: OsString,
+pub struct AttachOptions {
     /// How long to wait for calls in progress.
     pub timeout: Duration,
     /// Do not wait: calls in progress go on in old code, and call into new.
@@ -29,19 +27,30 @@ pub struct Request {
     pub deployed: bool,
 }
 
+impl Default for AttachOptions {
+    fn default() -> Self {
+        Self { timeout: Duration::from_secs(5), allow_active: false, arg: None, dry_run: false, deployed: false }
+    }
+}
+
 /// Switches `process` to the plan, which was made for `module`.
 ///
 /// The error may hold a [`Refusal`], [`Busy`](super::Busy) or [`Unfinished`](super::Unfinished).
-pub fn attach(process: &Process, module: &Module, plan: &Plan, request: &Request) -> Result<Attached> {
-    let name = request.name.to_string_lossy();
-    let attachment = Attachment { process, module, plan, request, digest: plan.digest(), user: user() };
+pub fn attach(
+    process: &Process,
+    module: &Module,
+    (name, plan): (&OsStr, &Plan),
+    options: &AttachOptions,
+) -> Result<Attached> {
+    let attachment = Attachment { process, module, name, plan, options, digest: plan.digest(), user: user() };
+    let name = name.to_string_lossy();
     if plan.build_id != module.build_id {
         return Err(other_build(module, plan).refuse(&name));
     }
-    if request.dry_run {
+    if options.dry_run {
         return attachment.rehearse();
     }
-    enter(process, request.timeout, |session| attachment.carry_out(session)).map_err(|error| {
+    enter(process, options.timeout, |session| attachment.carry_out(session)).map_err(|error| {
         let Some(Error::Unsafe { reason, advice }) = error.downcast_ref() else { return error };
         let violation = Violation::new(Rule::Target, &*name, format!("cannot be loaded safely: {reason}"));
         violation.advise(format!("To go on, {advice}.")).refuse(&name)
@@ -59,7 +68,8 @@ struct Attachment<'a> {
     process: &'a Process,
     module: &'a Module,
     plan: &'a Plan,
-    request: &'a Request,
+    name: &'a OsStr,
+    options: &'a AttachOptions,
     digest: Digest,
     user: String,
 }
@@ -84,7 +94,7 @@ impl<'a> Attachment<'a> {
     }
 
     fn carry_out(&self, session: &mut Session) -> Result<Attached> {
-        let Request { allow_active, ref arg, .. } = *self.request;
+        let AttachOptions { allow_active, ref arg, .. } = *self.options;
         session.finish(allow_active)?;
         if self.is_in_force(session.ledger()) {
             return Ok(Attached { outcome: Outcome::AlreadyAttached, ..self.report() });
@@ -102,7 +112,7 @@ impl<'a> Attachment<'a> {
     }
 
     fn earlier_version<'l>(&self, ledger: &'l Ledger) -> Option<&'l Patch> {
-        ledger.patches.iter().find(|patch| patch.name == self.request.name)
+        ledger.patches.iter().find(|patch| patch.name == self.name)
     }
 
     fn is_in_force(&self, ledger: &Ledger) -> bool {
@@ -117,21 +127,16 @@ impl<'a> Attachment<'a> {
         let earlier = self.earlier_version(ledger).map(|patch| &ledger.images[patch.image]);
         let outcome = if earlier.is_some() { Outcome::Updated } else { Outcome::Attached };
 
-        let mut patches: Vec<_> = ledger.patches.iter().filter(|it| it.name != self.request.name).cloned().collect();
-        let mut candidate = Candidate::new(
-            (self.process, mappings),
-            self.module,
-            (self.plan, self.digest),
-            &self.request.name,
-            ledger,
-        )?;
+        let mut patches: Vec<_> = ledger.patches.iter().filter(|it| it.name != self.name).cloned().collect();
+        let mut candidate =
+            Candidate::new((self.process, mappings), self.module, (self.plan, self.digest), self.name, ledger)?;
         violations.extend(earlier.map(|earlier| candidate.inherit(earlier)).unwrap_or_default());
         let is_unchanged = |&entry: &Address| {
             self.plan.unchanged.binary_search_by_key(&(entry - self.module.bias), |entry| entry.0).is_ok()
         };
         let restores = ledger.code_in_force(&patches).into_keys().filter(is_unchanged).collect();
         let time = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs() as u32);
-        let Request { name, deployed, .. } = self.request.clone();
+        let (name, deployed) = (self.name.into(), self.options.deployed);
         patches.push(Patch { name, image: ledger.images.len(), restores, time, user: self.user.clone(), deployed });
 
         // The rules of the stack need to see the image, though not where it will be.
@@ -175,7 +180,7 @@ impl<'a> Attachment<'a> {
     }
 
     fn refusal(&self, violations: Vec<Violation>) -> anyhow::Error {
-        Refusal { patch: self.request.name.to_string_lossy().into_owned(), violations }.into()
+        Refusal { patch: self.name.to_string_lossy().into_owned(), violations }.into()
     }
 }
 

@@ -38,7 +38,7 @@ impl<'a> Candidate<'a> {
         let others = || ledger.patches.iter().rev().filter(|patch| patch.name != name).map(|patch| patch.image);
         let exports: Vec<_> = others().flat_map(|index| ledger.images[index].exports.clone()).collect();
         let name = name.to_string_lossy().into_owned();
-        let prepared = Prepared::with_exports(target, module, &plan.image, &name, &exports)?;
+        let prepared = Prepared::new(target, module, &plan.image, &name, &exports)?;
         let used = prepared.used_exports();
         let needs = others().filter(|&index| ledger.images[index].exports.iter().any(|(_, at)| used.contains(at)));
         let (needs, inherited) = (needs.collect(), vec![None; plan.image.variables.len()]);
@@ -78,7 +78,7 @@ impl<'a> Candidate<'a> {
     /// Its entry in the ledger, if it is mapped with this bias.
     pub fn at(&self, bias: Address) -> Loaded {
         let (module, image) = (self.module, &self.plan.image);
-        let place = |span: Span| bias + span.start.0..bias + span.end.0;
+        let place = |span: Span| span.at(bias);
         let body = |Replacement { original, entry, assumes, .. }: &Replacement| {
             let assumes = assumes.iter().map(|callee| module.bias + callee.0).collect();
             (module.bias + original.body.start.0, Body { code: bias + entry.0, assumes })

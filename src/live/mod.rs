@@ -34,8 +34,8 @@ mod switch;
 mod x86;
 
 pub(crate) use attach::user;
-pub use attach::{Request, attach};
+pub use attach::{AttachOptions, attach};
 pub use detach::detach;
-pub use report::{Attached, Busy, Detached, Outcome, PatchState, PatchStatus, Straggler, Unfinished};
+pub use report::{Attached, Busy, Call, Detached, Outcome, PatchState, PatchStatus, Straggler, Unfinished};
 pub(crate) use session::{Session, enter};
 pub use status::{ledger, status};

@@ -202,7 +202,7 @@ impl Ledger {
 }
 
 pub(super) fn place(module: &Module, span: Span) -> Range<Address> {
-    module.bias + span.start.0..module.bias + span.end.0
+    span.at(module.bias)
 }
 
 fn spans_of(module: &Module, original: &Original) -> Vec<Range<Address>> {

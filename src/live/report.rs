@@ -90,7 +90,22 @@ pub struct Straggler {
     /// None if its stack could not be walked, so that it could not be shown to be outside.
     pub function: Option<String>,
     /// Innermost frame first.
-    pub stack: Vec<String>,
+    pub stack: Vec<Call>,
+}
+
+/// A frame of a stack.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    /// Its address, if it has no name.
+    pub function: String,
+    pub module: Option<String>,
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}", self.function)?;
+        self.module.iter().try_for_each(|module| write!(f, " ({module})"))
+    }
 }
 
 /// A thread stayed in a replaced function, and no new code ran. Travels inside an `anyhow::Error`; exit 4.

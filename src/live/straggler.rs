@@ -2,10 +2,10 @@
 
 use super::ledger::Ledger;
 use super::lookout::Seen;
-use super::{Session, Straggler};
+use super::{Call, Session, Straggler};
 use crate::address::FileAddress;
 use crate::elf::{Binary, Symbols};
-use hotfix_injector::{Address, Module, Tid};
+use hotfix_injector::{Address, Tid};
 use std::cell::OnceCell;
 
 /// Runaway recursion must not make a report of megabytes.
@@ -15,18 +15,16 @@ impl Session<'_> {
     pub(super) fn stragglers(&self, threads: impl IntoIterator<Item = (Tid, Seen)>) -> Vec<Straggler> {
         let (process, ledger) = (self.process(), self.ledger());
         let modules = process.modules_in(&self.mappings).unwrap_or_default();
-        let open = |module: &Module| Binary::from_file(&module.open().ok()?, &module.path).ok();
         let binaries: Vec<OnceCell<Option<Binary>>> = modules.iter().map(|_| OnceCell::new()).collect();
         let symbols: Vec<OnceCell<Symbols>> = modules.iter().map(|_| OnceCell::new()).collect();
         let describe = |at: Address| {
             let Some(index) = modules.iter().position(|module| module.range.contains(&at)) else {
-                return ledger.describe(at).unwrap_or_else(|| at.to_string());
+                return ledger.describe(at).unwrap_or_else(|| Call { function: at.to_string(), module: None });
             };
             let (module, place) = (&modules[index], FileAddress(at - modules[index].bias));
-            let binary = binaries[index].get_or_init(|| open(module)).as_ref();
+            let binary = binaries[index].get_or_init(|| Binary::of_module(module).ok()).as_ref();
             let name = binary.and_then(|binary| symbols[index].get_or_init(|| Symbols::read(binary)).name_at(place));
-            let file = module.path.file_name().unwrap_or_default().display();
-            format!("{} ({file})", name.unwrap_or_else(|| place.to_string()))
+            Call { function: name.unwrap_or_else(|| place.to_string()), module: Some(module.name()) }
         };
         let straggler = |(tid, seen): (Tid, Seen)| Straggler {
             tid,
@@ -40,14 +38,15 @@ impl Session<'_> {
 
 impl Ledger {
     /// Names an address in code that hotfix has put into the target.
-    pub fn describe(&self, at: Address) -> Option<String> {
+    pub fn describe(&self, at: Address) -> Option<Call> {
+        let call = |function: &str, module: &str| Call { function: function.into(), module: Some(module.into()) };
         let in_patch = self.images.iter().enumerate().find_map(|(index, image)| {
             let patch = self.patches.iter().find(|patch| patch.image == index);
             let patch = patch.map_or("a detached patch".into(), |patch| patch.name.to_string_lossy());
-            Some(format!("{} ({patch})", image.function_at(at)?.0))
+            Some(call(&image.function_at(at)?.0, &patch))
         });
         let in_trampoline = || self.redirects.values().find(|redirect| redirect.trampoline.contains(&at));
-        let in_gate = || self.regions.iter().any(|region| region.range.contains(&at)).then(|| "a gate (hotfix)".into());
-        in_patch.or_else(|| Some(format!("{} (trampoline)", in_trampoline()?.name))).or_else(in_gate)
+        let in_gate = || self.regions.iter().any(|region| region.range.contains(&at)).then(|| call("a gate", "hotfix"));
+        in_patch.or_else(|| Some(call(&in_trampoline()?.name, "trampoline"))).or_else(in_gate)
     }
 }

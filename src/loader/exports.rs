@@ -8,6 +8,7 @@ use goblin::elf::section_header::SHN_ABS;
 use goblin::elf::sym;
 use hotfix_injector::{Address, Contents, Module};
 use rustc_hash::FxHashMap;
+use scroll::{Endian, Pread, ctx::TryFromCtx};
 use std::cell::OnceCell;
 
 const SYMBOL_SIZE: usize = 24;
@@ -37,21 +38,14 @@ struct Symbol<'a> {
     value: u64,
 }
 
-fn u16_at(bytes: &[u8], offset: usize) -> Option<u16> {
-    bytes.get(offset..)?.first_chunk().copied().map(u16::from_le_bytes)
-}
-
-fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
-    bytes.get(offset..)?.first_chunk().copied().map(u32::from_le_bytes)
-}
-
-fn u64_at(bytes: &[u8], offset: usize) -> Option<u64> {
-    bytes.get(offset..)?.first_chunk().copied().map(u64::from_le_bytes)
+fn number<'b, T: TryFromCtx<'b, Endian, Error = scroll::Error>>(bytes: &'b [u8], offset: usize) -> Option<T> {
+    bytes.pread_with(offset, Endian::Little).ok()
 }
 
 /// The offsets of records that each hold, at `link`, the distance to the next.
 fn chain(bytes: &[u8], first: usize, link: usize) -> impl Iterator<Item = usize> {
-    let next = move |&at: &usize| Some(at + u32_at(bytes, at + link).filter(|&distance| distance != 0)? as usize);
+    let next =
+        move |&at: &usize| Some(at + number::<u32>(bytes, at + link).filter(|&distance| distance != 0)? as usize);
     std::iter::successors(Some(first), next)
 }
 
@@ -59,8 +53,8 @@ impl Exports {
     pub fn new(module: &Module) -> Self {
         let contents = module.contents();
         let dynamic = module.segment(PT_DYNAMIC).and_then(|segment| contents.from(module.range_of(segment).start));
-        let entries =
-            (0..1 << 12).map_while(|index| Some((u64_at(dynamic?, 16 * index)?, u64_at(dynamic?, 16 * index + 8)?)));
+        let entries = (0..1 << 12)
+            .map_while(|index| Some((number::<u64>(dynamic?, 16 * index)?, number::<u64>(dynamic?, 16 * index + 8)?)));
         let entries = entries.take_while(|&(tag, _)| tag != DT_NULL).collect();
         Self { contents, entries, versions: OnceCell::new() }
     }
@@ -100,8 +94,8 @@ impl Exports {
 
     fn symbol(&self, index: usize) -> Option<Symbol<'_>> {
         let entry = self.table(DT_SYMTAB)?.get(index * SYMBOL_SIZE..)?;
-        let (name, value) = (self.string(u32_at(entry, 0)?.into()), u64_at(entry, 8)?);
-        Some(Symbol { name, info: entry[4], section: u16_at(entry, 6)?, value })
+        let (name, value) = (self.string(number::<u32>(entry, 0)?.into()), number::<u64>(entry, 8)?);
+        Some(Symbol { name, info: entry[4], section: number::<u16>(entry, 6)?, value })
     }
 
     /// With no `version`, the default one.
@@ -131,7 +125,8 @@ impl Exports {
     /// Whether the module takes `name` from another.
     pub fn imports(&self, name: &str) -> bool {
         // The GNU table leaves out the first symbols, which are the undefined ones.
-        let count = self.table(DT_GNU_HASH).or(self.table(DT_HASH)).and_then(|table| u32_at(table, 4)).unwrap_or(0);
+        let count =
+            self.table(DT_GNU_HASH).or(self.table(DT_HASH)).and_then(|table| number::<u32>(table, 4)).unwrap_or(0);
         let mut symbols = (0..count as usize).map_while(|index| self.symbol(index));
         symbols.any(|symbol| symbol.section == 0 && symbol.name == name.as_bytes())
     }
@@ -146,7 +141,7 @@ impl Exports {
     }
 
     fn has_version(&self, index: usize, wanted: Option<&str>) -> bool {
-        let Some(number) = self.table(DT_VERSYM).and_then(|table| u16_at(table, 2 * index)) else { return true };
+        let Some(number) = self.table(DT_VERSYM).and_then(|table| number::<u16>(table, 2 * index)) else { return true };
         let name = self.versions.get_or_init(|| self.read_versions()).get(&(number & !HIDDEN));
         match (wanted, name.filter(|_| number & !HIDDEN > 1)) {
             (Some(wanted), Some(&name)) => self.string(name.into()) == wanted.as_bytes(),
@@ -158,19 +153,22 @@ impl Exports {
     fn read_versions(&self) -> FxHashMap<u16, u32> {
         let (defined, needed) = (self.table(DT_VERDEF).unwrap_or_default(), self.table(DT_VERNEED).unwrap_or_default());
         let own = chain(defined, 0, 16).map_while(|at| {
-            Some((u16_at(defined, at + 4)?, u32_at(defined, at + u32_at(defined, at + 12)? as usize)?))
+            Some((
+                number::<u16>(defined, at + 4)?,
+                number::<u32>(defined, at + number::<u32>(defined, at + 12)? as usize)?,
+            ))
         });
-        let files = chain(needed, 0, 12).map_while(|at| Some(at + u32_at(needed, at + 8)? as usize));
+        let files = chain(needed, 0, 12).map_while(|at| Some(at + number::<u32>(needed, at + 8)? as usize));
         let others = files.flat_map(|first| chain(needed, first, 12));
-        let others = others.map_while(|at| Some((u16_at(needed, at + 6)?, u32_at(needed, at + 8)?)));
+        let others = others.map_while(|at| Some((number::<u16>(needed, at + 6)?, number::<u32>(needed, at + 8)?)));
         own.chain(others).take(1 << 15).collect()
     }
 }
 
 fn gnu_chain<'t>(table: &'t [u8], name: &str) -> Option<impl Iterator<Item = usize> + use<'t>> {
-    let word = move |index: usize| u32_at(table, 4 * index).map(|word| word as usize);
+    let word = move |index: usize| number::<u32>(table, 4 * index).map(|word| word as usize);
     let (buckets, first_hashed, buckets_at) = (word(0)?, word(1)?, 4 + 2 * word(2)?);
-    let hash = name.bytes().fold(5381, |hash: u32, byte| hash.wrapping_mul(33).wrapping_add(byte.into())) as usize;
+    let hash = goblin::elf64::gnu_hash::hash(name) as usize;
     let first = word(buckets_at + hash.checked_rem(buckets)?).filter(|&first| first >= first_hashed.max(1))?;
     let stored = move |index: usize| word(buckets_at + buckets + index - first_hashed);
     // The lowest bit of a stored hash ends its chain.
@@ -179,7 +177,7 @@ fn gnu_chain<'t>(table: &'t [u8], name: &str) -> Option<impl Iterator<Item = usi
 }
 
 fn sysv_chain<'t>(table: &'t [u8], name: &str) -> Option<impl Iterator<Item = usize> + use<'t>> {
-    let word = move |index: usize| u32_at(table, 4 * index).map(|word| word as usize).filter(|&word| word != 0);
+    let word = move |index: usize| number::<u32>(table, 4 * index).map(|word| word as usize).filter(|&word| word != 0);
     let buckets = word(0)?;
     let first = word(2 + sysv_hash(name) as usize % buckets);
     Some(std::iter::successors(first, move |&index| word(2 + buckets + index)).take(table.len() / 4))

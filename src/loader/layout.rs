@@ -38,10 +38,6 @@ impl<'a> Layout<'a> {
         Span { start: self.segments[0].span.start, end: self.scratch.end }
     }
 
-    pub fn extent(&self, bias: Address) -> Range<Address> {
-        bias + self.span().start.0..bias + self.span().end.0
-    }
-
     pub fn scratch(&self, bias: Address) -> Address {
         bias + self.scratch.start.0
     }
@@ -67,7 +63,7 @@ impl<'a> Layout<'a> {
     }
 
     pub fn unmap(&self, tracer: &Tracer, bias: Address) -> Result<()> {
-        let range = |segment: &Segment| bias + segment.span.start.0..bias + segment.span.end.0;
+        let range = |segment: &Segment| segment.span.at(bias);
         tracer.unmap(&Vec::from_iter(self.segments.iter().map(range)))
     }
 

@@ -25,7 +25,6 @@ use layout::Layout;
 use runtime::Runtime;
 use scope::Scope;
 use std::ffi::OsStr;
-use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 use unwinder::Unwinders;
@@ -41,12 +40,8 @@ pub struct Prepared<'a> {
 
 impl<'a> Prepared<'a> {
     /// Refuses, in the name of `patch`, an image that needs what the process cannot give.
-    pub fn new(process: &Process, module: &'a Module, image: &'a Image, patch: &str) -> Result<Self> {
-        Self::with_exports((process, &process.mappings()?), module, image, patch, &[])
-    }
-
-    /// The same, given the process's mappings, and with the names that earlier patches export, latest first.
-    pub fn with_exports(
+    /// `exports` are the names that earlier patches export, latest first.
+    pub fn new(
         (process, mappings): (&Process, &[Mapping]),
         module: &'a Module,
         image: &'a Image,
@@ -69,11 +64,6 @@ impl<'a> Prepared<'a> {
         (!self.image.unpacked.is_empty()).then(|| unpack::folder(&self.scope.process, &self.image.unpacked))
     }
 
-    /// All that the image takes up when it is mapped with this bias.
-    pub fn extent(&self, bias: Address) -> Range<Address> {
-        self.layout.extent(bias)
-    }
-
     /// Maps empty memory for the image, and returns the bias: image address X is at `bias + X`.
     pub fn map(&self, tracer: &Tracer, label: &str) -> Result<Address> {
         let bias = self.layout.map(tracer, &self.module.range, label)?;
@@ -91,7 +81,7 @@ impl<'a> Prepared<'a> {
         let extended = unwinder::load_if_wanted(tracer, scope, self.module, self.image);
         let runtime = Runtime::new(tracer, extended.as_ref().unwrap_or(scope));
         if let Ok(unwinders) = Unwinders::find(runtime.scope, self.module, self.image) {
-            let tables = unwinder::tables(self.image).map(|table| bias + table.start.0..bias + table.end.0);
+            let tables = unwinder::tables(self.image).map(|table| table.at(bias));
             unwinders.register(&runtime, &Vec::from_iter(tables), self.layout.scratch(bias))?;
         }
         fail_point("image-registered");

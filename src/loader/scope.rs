@@ -2,7 +2,6 @@
 
 use super::exports::{Definition, Exports};
 use crate::elf::Binary;
-use crate::locate;
 use anyhow::{Context, Result};
 use goblin::elf::dynamic::{DT_DEBUG, DT_NEEDED, DT_SONAME};
 use goblin::elf::program_header::{PT_INTERP, PT_TLS};
@@ -56,7 +55,7 @@ impl Member {
 
     /// Its file, for the symbols that it does not export.
     pub fn binary(&self) -> Option<&Binary> {
-        self.binary.get_or_init(|| locate::open(self.module()).ok()).as_ref()
+        self.binary.get_or_init(|| Binary::of_module(self.module()).ok()).as_ref()
     }
 
     /// Whether a `DT_NEEDED` entry means this module.

@@ -111,7 +111,7 @@ pub fn register_late(
     unwinders.0.retain(|(bias, _)| !known.contains(bias));
     let used = known.len() * RECORD_SIZE;
     anyhow::ensure!(used + unwinders.0.len() * RECORD_SIZE <= PAGE as usize, "the process has too many unwinders");
-    let table = bias + image.eh_frame.start.0..bias + image.eh_frame.end.0;
+    let table = image.eh_frame.at(bias);
     unwinders.register(&Runtime::new(tracer, &scope), &[table], scratch + used as u64)?;
     known.extend(unwinders.0.iter().map(|&(bias, _)| bias));
     Ok(Ok(()))

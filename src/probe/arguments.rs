@@ -10,7 +10,7 @@ use super::source::Function;
 use crate::dwarf::{Language, Node};
 use crate::program::names;
 use crate::types::abi::{Call, Location, Passing};
-use crate::types::{Parameter, Signature};
+use crate::types::{self, Kind, Parameter, Signature};
 use anyhow::{Context, Result};
 use gimli::constants as dw;
 use hotfix_agent::probe::program::{RETURN_ADDRESS, place_of};
@@ -80,19 +80,20 @@ impl<'a> Operands<'a> {
         }
         let (signature, is_rust) = (Signature::of(node)?, node.origin()?.language()? == Language::Rust);
         let is_optimised_by_llvm = unit.producer.contains("clang") && unit.optimised;
-        let is_marked = |it: &Node| it.number(dw::DW_AT_calling_convention) == Some(dw::DW_CC_nocall.0.into());
         // LLVM drops a private function's unused parameters and results without renaming it. Old versions do not say so.
-        let is_pruned = node.lineage()?.iter().any(is_marked) || is_optimised_by_llvm && !is_rust && !entity.external;
+        let is_pruned =
+            signature.convention == dw::DW_CC_nocall || is_optimised_by_llvm && !is_rust && !entity.external;
         let is_clone = names::is_derived(&function.symbol);
         // A clone for a constant keeps its result. gcc's other clones may not.
         let keeps_result = !is_clone || function.symbol.contains(".constprop.") && !function.symbol.contains(".isra.");
         let call = if !keeps_result || is_rust { None } else { Call::of(&signature)? };
+        let is_irregular = is_pruned || is_clone || departs_from_psabi(node, &signature, &unit.producer)?;
         let (described, is_rust_call) = (Described::new(function, node)?, names::is_rust(&function.symbol));
 
         let mut all = Vec::new();
         for (index, parameter) in signature.parameters.iter().enumerate() {
             let shape = Shape::of(parameter.ty);
-            let place = match call.as_ref().filter(|_| !is_pruned && !is_clone).map(|call| &call.arguments[index]) {
+            let place = match call.as_ref().filter(|_| !is_irregular).map(|call| &call.arguments[index]) {
                 // LLVM's callers pass nothing for a parameter that they know to be unused.
                 Some(passing) if is_optimised_by_llvm && !described.is_used(parameter, passing, shape.size) => None,
                 Some(passing) => Some(passed(passing, &INTEGER_ARGUMENTS, shape.size)),
@@ -208,6 +209,14 @@ impl<'a> Described<'a> {
         }
         Ok(found)
     }
+}
+
+/// Whether the signature may mislead as to where the arguments are.
+fn departs_from_psabi(function: Node, signature: &Signature, producer: &str) -> Result<bool> {
+    // Before version 18, clang splits an `__int128` between the last register and the stack.
+    let is_wide = |it: &Parameter| matches!(it.ty.kind(), Ok(Kind::Scalar(_))) && matches!(it.ty.size(), Ok(Some(16)));
+    let may_split = producer.contains("clang") && signature.parameters.iter().skip(3).any(is_wide);
+    Ok(may_split || signature.convention != dw::DW_CC_normal || types::has_hidden_parameter(function)?)
 }
 
 /// If two arguments seem to arrive in one place, one has been assigned from the other.

@@ -103,8 +103,12 @@ fn instructions(
     options.set_uppercase_hex(false);
     options.set_branch_leading_zeros(false);
     options.set_space_after_operand_separator(true);
-    let name =
-        |at: Address| ledger.describe(at).or_else(|| symbols.name_at(FileAddress(at - function.source.module.bias)));
+    let name = |at: Address| {
+        ledger
+            .describe(at)
+            .map(|call| call.to_string())
+            .or_else(|| symbols.name_at(FileAddress(at - function.source.module.bias)))
+    };
     let shown = Decoder::with_ip(64, &bytes, body.start.0, DecoderOptions::NONE).into_iter().map(|instruction| {
         let (mut text, target) = (String::new(), Address(instruction.near_branch_target()));
         formatter.format(&instruction, &mut text);

@@ -64,7 +64,7 @@ impl Sources {
         let (module, cell) = &self.modules[index];
         once(cell, || {
             let debug_file = self.lookup.debug_file.clone().filter(|_| self.searched().next() == Some(index));
-            let binary = Binary::from_file(&module.open()?, &module.path)?;
+            let binary = Binary::of_module(module)?;
             let files = DebugFiles::find(&binary, &Search { debug_file, root: Some(self.process.root()) })?;
             Ok(Source { module: module.clone(), binary, files, info: OnceCell::new(), frames: OnceCell::new() })
         })
@@ -137,8 +137,7 @@ impl Source {
     }
 
     pub fn symbols(&self) -> Symbols<'_> {
-        let separate = self.files.separate().map(Symbols::read).filter(Symbols::is_complete);
-        separate.unwrap_or_else(|| Symbols::read(&self.binary))
+        self.files.symbols()
     }
 
     pub fn address(&self, place: FileAddress) -> Address {

@@ -9,7 +9,7 @@ use super::session::{Moment, Record, Session};
 use super::source::Sources;
 use crate::address::FileAddress;
 use crate::elf::Symbols;
-use crate::live::{self, ledger::Ledger};
+use crate::live::{self, Call, ledger::Ledger};
 use crate::refusal::Place;
 use anyhow::Result;
 use hotfix_agent::probe::board::field;
@@ -178,9 +178,9 @@ impl<'s> Namer<'s> {
         let bare = Frame { address: pc.to_string(), function: None, module: None, place: None, inlined: false };
         let Some(Ok(source)) = self.sources.holding(site) else {
             let is_probe = self.ledger.probe_code.iter().any(|(code, _)| code.contains(&site));
-            let described = self.ledger.describe(site).or(is_probe.then(|| "a probe (hotfix)".into()));
-            let parts = described.as_ref().and_then(|text| text.strip_suffix(')')?.rsplit_once(" ("));
-            let (function, module) = parts.map(|(function, module)| (function.into(), module.into())).unzip();
+            let probe = is_probe.then(|| Call { function: "a probe".into(), module: Some("hotfix".into()) });
+            let (function, module) = self.ledger.describe(site).or(probe).map(|it| (it.function, it.module)).unzip();
+            let module = module.flatten();
             return vec![Frame { function, module, ..bare }];
         };
         let (at, info) = (FileAddress(site - source.module.bias), source.info().ok().flatten());

@@ -277,6 +277,12 @@ impl<'a> Program<'a> {
         all.filter(move |(_, reference)| reference.item == Some(id))
     }
 
+    /// Whether two items are code of one source function, such as its hot and cold parts.
+    pub fn are_parts(&self, one: Id, other: Id) -> bool {
+        let base = |id: Id| (self[id].class == Class::Code).then(|| names::base(self[id].symbol()));
+        base(one).is_some() && base(one) == base(other)
+    }
+
     /// Whether live data may hold the address of function `id`.
     pub fn is_address_taken(&self, id: Id) -> bool {
         let is_entry = |target| target == Target::Item(id, 0);

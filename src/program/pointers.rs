@@ -145,14 +145,17 @@ impl Program<'_> {
             Route::Stub => self.slot_of_stub(reference.address),
             Route::Slot => self.word_at(reference.address),
         };
-        match slot.map_or(Target::Unnamed(reference.address), |slot| self.follow(slot)) {
-            // The slots for the whole block and for its first variable are alike. The psABI pads the `lea` of the latter.
-            Target::ThreadLocal(TlsModel::Dynamic, _)
-                if self.bytes(Span::new(reference.at.offset(-4), 1)) != [0x66] =>
-            {
+        let Some(slot) = slot else { return Target::Unnamed(reference.address) };
+        // The slots for the whole block and for its first variable are alike. Descriptors cannot be told apart; for
+        // `__tls_get_addr`, the psABI pads the `lea` of a variable with a prefix.
+        match slot.pointer {
+            Pointer::ThreadLocal(TlsModel::Dynamic, _) if reference.lead != 4 => {
                 Target::ThreadLocal(TlsModel::Dynamic, None)
             }
-            target => target,
+            Pointer::ThreadLocal(TlsModel::Descriptor, Some(TLS_BASE)) if slot.symbol == 0 => {
+                Target::ThreadLocal(TlsModel::Descriptor, None)
+            }
+            _ => self.follow(slot),
         }
     }
 

@@ -68,9 +68,8 @@ fn table_entry(program: &Program, start: FileAddress, index: u64) -> Option<Word
 
 /// Whether the entry leads into `user` or one of its other parts. clang sends impossible cases to the function's end.
 fn leads_into(program: &Program, entry: &Word, user: Id) -> bool {
-    let is_kin = |id: Id| super::names::base(program[id].symbol()) == super::names::base(program[user].symbol());
     entry.pointer == Pointer::Address(program[user].span.end)
-        || matches!(program.follow(entry), Target::Item(id, _) if program[id].class == Class::Code && is_kin(id))
+        || matches!(program.follow(entry), Target::Item(id, _) if program.are_parts(id, user))
 }
 
 /// Compilers make no table of fewer than four cases, which tells one from numbers that happen to fit.

@@ -25,7 +25,7 @@ pub use digest::layout_digest;
 pub use model::{Array, Enumeration, Kind, Parameter, Scalar, ScalarClass, Signature, Type};
 pub use record::{Field, Layout, Record, Role, Variant};
 
-use crate::dwarf::{DebugInfo, Die, Entity, Language, MAX_DEPTH};
+use crate::dwarf::{DebugInfo, Die, Entity, Language, MAX_DEPTH, Node};
 use crate::refusal::Violation;
 use abi::{Call, Location, Passing};
 use anyhow::{Context, Result};
@@ -59,6 +59,8 @@ pub struct Convention {
     /// At least 16.
     pub stack_alignment: u64,
     pub returns_in: Returns,
+    /// The most bytes that an argument or the result has in one vector register.
+    pub vector_width: usize,
     pub variadic: bool,
 }
 
@@ -81,24 +83,18 @@ pub fn compare(old: &DebugInfo, new: &DebugInfo, touched: &Touched) -> Result<Ve
     })
 }
 
-/// Whether two functions take and return the same types, leaving aside changes within those types.
-pub fn same_signature(old: (&DebugInfo, &Entity), new: (&DebugInfo, &Entity)) -> Result<bool> {
-    let mut graph = graph::Graph::default();
-    let pair = graph.pair(Type::at(old.0.node(old.1.die)?), Type::at(new.0.node(new.1.die)?))?;
-    Ok(graph.examine(pair)?.difference.is_none())
-}
-
 /// `None` where the psABI does not apply (Rust's own functions), or the types are not described.
 pub fn convention(info: &DebugInfo, function: &Entity) -> Result<Option<Convention>> {
     info.naming_file(|| {
         let node = info.node(function.die)?;
-        let stated = node.lineage()?.into_iter().find_map(|node| node.number(dw::DW_AT_calling_convention));
         let is_mangled_rust = node.origin()?.language()? == Language::Rust && function.linkage_name.is_some();
-        let is_normal = stated.is_none_or(|code| code == u64::from(dw::DW_CC_normal.0));
-        if is_mangled_rust || !is_normal || !info.unit(node.source_unit()?)?.has_types {
+        if is_mangled_rust || !info.unit(node.source_unit()?)?.has_types {
             return Ok(None);
         }
         let signature = Signature::of(node)?;
+        if signature.convention != dw::DW_CC_normal {
+            return Ok(None);
+        }
         let Some(call) = Call::of(&signature)? else { return Ok(None) };
         let places = match &call.result {
             Passing::Direct(places) => places.as_slice(),
@@ -113,9 +109,28 @@ pub fn convention(info: &DebugInfo, function: &Entity) -> Result<Option<Conventi
             xmm1: vector(1),
             st0: places.contains(&Location::X87(0)),
         };
-        let Call { stack_bytes, stack_alignment, .. } = call;
-        Ok(Some(Convention { stack_bytes, stack_alignment, returns_in, variadic: signature.variadic }))
+        let in_registers = call.arguments.iter().chain([&call.result]).flat_map(|passing| match passing {
+            Passing::Direct(places) => places.as_slice(),
+            _ => &[],
+        });
+        let width = |place: &Location| if let Location::Vector { lane, .. } = *place { 8 * (lane + 1) } else { 0 };
+        let vector_width = in_registers.map(width).max().unwrap_or(0).into();
+        // A hidden parameter may push one more onto the stack, and to copy too much does no harm.
+        let stack_bytes = call.stack_bytes + if has_hidden_parameter(node)? { 16 } else { 0 };
+        let (stack_alignment, variadic) = (call.stack_alignment, signature.variadic);
+        Ok(Some(Convention { stack_bytes, stack_alignment, returns_in, vector_width, variadic }))
     })
+}
+
+/// Whether a constructor or destructor may take the VTT of a class with virtual bases, which no signature shows.
+pub fn has_hidden_parameter(function: Node) -> Result<bool> {
+    let is_vtt = |node: &Node| node.flag(dw::DW_AT_artificial) && matches!(node.name(), Some("__vtt_parm" | "vtt"));
+    for child in function.children()? {
+        if child.tag() == dw::DW_TAG_formal_parameter && child.lineage()?.iter().any(is_vtt) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// The size of an element, if the variable is an array or ends in one. For several dimensions, that of a row.

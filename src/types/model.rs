@@ -65,6 +65,7 @@ pub struct Signature<'a> {
     pub variadic: bool,
     /// False for C's `f()`, which says nothing of its parameters.
     pub is_prototype: bool,
+    pub convention: dw::DwCc,
 }
 
 #[derive(Clone, Copy)]
@@ -288,8 +289,9 @@ impl<'a> Signature<'a> {
     /// Of a function or a function type. A clone has the signature that the source gives.
     pub fn of(function: Node<'a>) -> Result<Self> {
         let origin = function.origin()?;
-        let mut signature =
-            Self { result: Type::of(function)?, parameters: Vec::new(), variadic: false, is_prototype: true };
+        let stated = function.lineage()?.into_iter().find_map(|node| node.number(dw::DW_AT_calling_convention));
+        let (result, convention) = (Type::of(function)?, stated.map_or(dw::DW_CC_normal, |code| dw::DwCc(code as u8)));
+        let mut signature = Self { result, parameters: Vec::new(), variadic: false, is_prototype: true, convention };
         signature.add_parameters(origin)?;
         // A definition may leave out unused parameters that its declaration has.
         if let Some(declaration) = origin.follow(dw::DW_AT_specification)? {

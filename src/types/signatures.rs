@@ -31,6 +31,10 @@ impl<'a> Graph<'a> {
         }
         let rest = |signature: &Signature| if signature.variadic { "..." } else { "none" };
         rows.extend(changed_row("more", rest(&was), rest(&is)));
+        // `nocall` only marks a private function that the optimiser has fitted to its callers.
+        if ![was.convention, is.convention].contains(&gimli::DW_CC_nocall) {
+            rows.extend(changed_row("convention", was.convention.to_string(), is.convention.to_string()));
+        }
         if was.parameters.len() == is.parameters.len() && rows.is_empty() && fates.iter().all(|fate| fate.same_type) {
             return Ok(None);
         }

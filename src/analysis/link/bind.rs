@@ -3,7 +3,8 @@
 use super::{Linker, Location, NOWHERE};
 use crate::address::{FileAddress, Span};
 use crate::analysis::kind::Kind;
-use crate::analysis::{Study, effects, listed, registers};
+use crate::analysis::registers::{Bound, clobbered};
+use crate::analysis::{Study, effects, listed};
 use crate::elf::{Reach, SymbolKind, demangle};
 use crate::plan::{self, Import, ImportKind, Value, Variable};
 use crate::program::{Class, Id, Pointer, Program, Region, Route, Target, names, source};
@@ -116,7 +117,20 @@ impl Linker<'_, '_, '_> {
             return self.ifunc(id);
         }
         let slot = self.dynamic_symbols(id).find_map(|symbol| self.bindings.slots.get(&symbol));
-        slot.map_or(Value::Module(start), |&slot| Value::ModuleWord(slot)).into()
+        let own = slot.map(|&slot| Value::ModuleWord(slot).into());
+        own.or_else(|| self.interposable(id)).unwrap_or(Value::Module(start).into())
+    }
+
+    /// A library's exported variable that its own code has never used. The executable may have a copy that counts.
+    fn interposable(&mut self, id: Id) -> Option<Location> {
+        let (old, new) = (self.old, self.new);
+        if old.dynamic.is_executable || old[id].class != Class::Variable || old.users(id).next().is_some() {
+            return None;
+        }
+        let mut symbols = self.dynamic_symbols(id).filter_map(|symbol| new.dynamic_index(old.import_name(symbol)));
+        let symbol = symbols.find(|&symbol| new.all_words().iter().any(|word| word.symbol == symbol));
+        drop(symbols);
+        Some(self.library_symbol(symbol?, ImportKind::Address))
     }
 
     fn dynamic_symbols(&self, id: Id) -> impl Iterator<Item = u32> {
@@ -189,7 +203,7 @@ impl Linker<'_, '_, '_> {
         let is_gcc = self.new.unit(caller)?.is_none_or(|unit| unit.optimised && source::is_gcc(&unit));
         let is_direct = self.new.uses(id).any(|(user, call)| user == caller && call.route == Route::Direct);
         let overwrites_more =
-            || !registers::clobbered(self.old, old_id).without(registers::clobbered(self.new, id)).is_empty();
+            || !clobbered(self.old, old_id, Bound::Most).without(clobbered(self.new, id, Bound::Least)).is_empty();
         let is_private =
             effects::has_private_convention(self.old, old_id)? || effects::has_private_convention(self.new, id)?;
         if is_direct && is_gcc && overwrites_more() || is_private && !self.study.job.rules.trust_callers {

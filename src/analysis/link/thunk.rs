@@ -3,9 +3,9 @@
 use super::Linker;
 use crate::address::FileAddress;
 use crate::analysis::listed;
-use crate::analysis::registers::{self, Registers};
+use crate::analysis::registers::{self, Bound, Registers};
 use crate::analysis::select::Change;
-use crate::program::source;
+use crate::program::{Id, Program, source};
 use crate::refusal::{Rule, Violation};
 use crate::types::{self, Convention};
 use anyhow::Result;
@@ -21,11 +21,11 @@ impl Linker<'_, '_, '_> {
     /// Where calls of the changed function go.
     pub(super) fn entry(&mut self, change: &Change) -> Result<FileAddress> {
         let (old, new, body) = (self.old, self.new, self.new[change.new].span.start);
-        let before = registers::clobbered(old, change.old);
+        let before = registers::clobbered(old, change.old, Bound::Least);
         if before.is_all() || !old.unit(change.old)?.is_none_or(|unit| unit.optimised && source::is_gcc(&unit)) {
             return Ok(body);
         }
-        let extra = registers::clobbered(new, change.new).without(before);
+        let extra = registers::clobbered(new, change.new, Bound::Most).without(before);
         let unit_of = |id| old.ask(|debug| debug.unit_at(old[id].span.start));
         let mut keepers = Vec::new();
         for keeper in registers::keepers(old, change.old).into_iter().filter(|_| !extra.is_empty()) {
@@ -36,9 +36,12 @@ impl Linker<'_, '_, '_> {
         if keepers.is_empty() {
             return Ok(body);
         }
-        let vector_width = keepers.iter().map(|&keeper| registers::vector_width(old, keeper)).max().unwrap_or(0);
-        let convention = new.entity(change.new)?.map(|function| new.ask(|debug| types::convention(debug, &function)));
-        let obstacle = match convention.transpose()?.flatten() {
+        let mut vector_width = 0;
+        for &keeper in &keepers {
+            let passed = convention_of(old, keeper)?.map_or(0, |convention| convention.vector_width);
+            vector_width = vector_width.max(passed).max(registers::vector_width(old, keeper));
+        }
+        let obstacle = match convention_of(new, change.new)? {
             None => "its parameters are not described",
             Some(convention) if convention.variadic => "it is variadic",
             Some(convention) if convention.stack_bytes > STACK_LIMIT => "its arguments are too large",
@@ -64,6 +67,10 @@ impl Linker<'_, '_, '_> {
         }
         Ok(body)
     }
+}
+
+fn convention_of(program: &Program, id: Id) -> Result<Option<Convention>> {
+    program.entity(id)?.map_or(Ok(None), |function| program.ask(|debug| types::convention(debug, &function)))
 }
 
 /// Saves `extra`, aligns the stack, copies the arguments that are on it, calls `body`, and restores.

@@ -2,8 +2,8 @@
 
 use super::{Linker, Location, NOWHERE};
 use crate::plan::{ImportKind, Value};
-use crate::program::{Class, Id, Program, TLS_BASE, Target, TlsModel, TlsVariable};
-use crate::refusal::Rule;
+use crate::program::{Class, Id, Pointer, Program, TLS_BASE, Target, TlsModel, TlsVariable, Word};
+use crate::refusal::{Rule, Violation};
 use anyhow::Result;
 use iced_x86::Register;
 use iced_x86::code_asm::{CodeAssembler, qword_ptr, rax, rdi};
@@ -52,7 +52,7 @@ impl Linker<'_, '_, '_> {
     }
 
     fn module_slot(&self, model: TlsModel, variable: TlsVariable) -> Option<Location> {
-        let is_tls = |word: &&crate::program::Word| matches!(word.pointer, crate::program::Pointer::ThreadLocal(..));
+        let is_tls = |word: &&Word| matches!(word.pointer, Pointer::ThreadLocal(..));
         let mut slots = self.old.all_words().iter().filter(is_tls);
         slots
             .find(|slot| self.old.follow(slot) == Target::ThreadLocal(model, Some(variable)))
@@ -72,7 +72,11 @@ impl Linker<'_, '_, '_> {
             |old_id, id| offset_in_block(old, old_id) - offset_in_block(new, id),
         )? {
             Some(shift) if model == TlsModel::Dynamic => Ok(self.dynamic_slot(shift)),
-            Some(_) => self.refuse_model(),
+            Some(shift) => {
+                let wanted = Pointer::ThreadLocal(model, Some(TLS_BASE.offset(shift)));
+                let slot = old.all_words().iter().find(|word| word.pointer == wanted && word.symbol == 0);
+                slot.map_or_else(|| self.refuse_model(), |slot| Ok(Value::Module(slot.at).into()))
+            }
             None => Ok(NOWHERE),
         }
     }
@@ -140,8 +144,7 @@ impl Linker<'_, '_, '_> {
 
     fn refuse_new(&mut self, id: Id) -> Result<()> {
         let name = self.new[id].name();
-        let violation =
-            crate::refusal::Violation::new(Rule::ThreadLocal, &name, format!("adds the thread-local `{name}`"));
+        let violation = Violation::new(Rule::ThreadLocal, &name, format!("adds the thread-local `{name}`"));
         self.findings.refuse(violation.at(self.new.place(id)?).advise(NO_ROOM));
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! One record of the ledger, made ready to apply, and what this node has seen of its patch.
+//! One record of the roster, made ready to apply, and what this node has seen of its patch.
 
 use super::look::Look;
 use super::state::State;
@@ -77,15 +77,15 @@ impl Duty {
 
     /// Tells whether this is the crash that suspends the patch.
     pub fn count_crash(&mut self) -> bool {
-        if self.is_suspended() {
+        if self.is_held_back() {
             return false;
         }
         self.crashes.retain(|crash| crash.elapsed() < CRASH_LOOP.1);
         self.crashes.push(Instant::now());
-        self.is_suspended()
+        self.is_held_back()
     }
 
-    pub fn is_suspended(&self) -> bool {
+    pub fn is_held_back(&self) -> bool {
         self.crashes.len() >= CRASH_LOOP.0
     }
 }

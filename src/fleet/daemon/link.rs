@@ -3,9 +3,9 @@
 use super::{Message, Shared};
 use crate::fleet::audit::Entry;
 use crate::fleet::catalog::Catalog;
-use crate::fleet::ledger::{Ledger, Rejection};
 use crate::fleet::report::Report;
 use crate::fleet::rollout::Rollout;
+use crate::fleet::roster::{Refused, Roster};
 use crate::fleet::store::Notify;
 use crate::fleet::trust::Trust;
 use anyhow::{Result, ensure};
@@ -33,8 +33,8 @@ pub struct Link {
     shared: Arc<Shared>,
     catalog: Catalog,
     daemon: Sender<Message>,
-    ledger: Ledger,
-    rejections: Vec<Rejection>,
+    roster: Roster,
+    refusals: Vec<Refused>,
     /// Whether the orders must be read again.
     stale: bool,
     /// Whether the last reading left something undone that may work later.
@@ -48,13 +48,13 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(shared: Arc<Shared>, catalog: Catalog, daemon: Sender<Message>, ledger: Ledger) -> Self {
+    pub fn new(shared: Arc<Shared>, catalog: Catalog, daemon: Sender<Message>, roster: Roster) -> Self {
         Self {
             shared,
             catalog,
             daemon,
-            ledger,
-            rejections: Vec::new(),
+            roster,
+            refusals: Vec::new(),
             stale: true,
             incomplete: false,
             reported: None,
@@ -79,7 +79,7 @@ impl Link {
                 match news {
                     News::OrdersChanged => self.stale = true,
                     News::ReportChanged => {}
-                    News::Quarantine(id, rollout) => self.stale |= self.ledger.learn(&id, &rollout),
+                    News::Quarantine(id, rollout) => self.stale |= self.roster.learn(&id, &rollout),
                 }
             }
         }
@@ -118,21 +118,21 @@ impl Link {
         let (orders, trust) = (self.catalog.orders()?, Trust::read(options.trust.as_deref())?);
         (self.stale, self.incomplete, self.next_lead) = (false, false, Instant::now());
         let mut fetched = Vec::new();
-        let rejections = self.ledger.update(&orders, &trust, |new| {
+        let refusals = self.roster.update(&orders, &trust, |new| {
             fetched.push(new.clone());
             state.fetch(new, &self.catalog).inspect_err(|_| self.incomplete = true)
         });
-        fetched.retain(|new| self.ledger.deployments.iter().all(|kept| kept.id != new.id));
+        fetched.retain(|new| self.roster.deployments.iter().all(|kept| kept.id != new.id));
         fetched.iter().for_each(|ended_at_once| state.discard(ended_at_once));
-        for rejection in rejections.iter().filter(|rejection| !self.rejections.contains(rejection)) {
-            audit.log(Entry::new("refuse-record", rejection.claimed.as_ref(), &rejection.reason));
+        for refusal in refusals.iter().filter(|refusal| !self.refusals.contains(refusal)) {
+            audit.log(Entry::new("refuse-record", refusal.claimed.as_ref(), &refusal.reason));
         }
-        self.rejections = rejections;
+        self.refusals = refusals;
         // The daemon reports a file that has gone missing and cannot be had again.
-        self.ledger.deployments.iter().for_each(|deployment| _ = state.fetch(deployment, &self.catalog));
-        let refused = self.rejections.iter().map(|rejection| (rejection.id.clone(), rejection.reason.clone()));
-        _ = self.daemon.send(Message::Orders(self.ledger.clone(), refused.collect()));
-        for deployment in &self.ledger.deployments {
+        self.roster.deployments.iter().for_each(|deployment| _ = state.fetch(deployment, &self.catalog));
+        let refused = self.refusals.iter().map(|refusal| (refusal.id.clone(), refusal.reason.clone()));
+        _ = self.daemon.send(Message::Orders(self.roster.clone(), refused.collect()));
+        for deployment in &self.roster.deployments {
             let is_quarantine = |rollout| matches!(rollout, &Rollout::Quarantined(_));
             if is_quarantine(&deployment.rollout) && !orders.rollouts.get(&deployment.id).is_some_and(is_quarantine) {
                 self.catalog.advance(&deployment.id, &deployment.rollout)?;
@@ -155,11 +155,15 @@ impl Link {
 
     /// Only one daemon reads all the reports, and only while a rollout is under way.
     fn lead(&mut self) -> Result<Option<Instant>> {
-        let under_way = || self.ledger.deployments.iter().filter(|deployment| deployment.rollout.is_under_way());
+        let under_way = || self.roster.deployments.iter().filter(|deployment| deployment.rollout.is_under_way());
         self.led_since.retain(|id, _| under_way().any(|deployment| deployment.id == *id));
         let began = Instant::now();
-        if under_way().next().is_none() || self.next_lead > began {
-            return Ok(under_way().next().map(|_| self.next_lead));
+        if under_way().next().is_none() {
+            // This daemon may refuse the next record, which another must then be free to lead.
+            return self.catalog.release_lead(self.shared.holder).map(|()| None);
+        }
+        if self.next_lead > began {
+            return Ok(Some(self.next_lead));
         }
         if !self.catalog.claim_lead(self.shared.holder)? {
             self.next_lead = began + self.shared.holder.lease;

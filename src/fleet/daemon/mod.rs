@@ -1,7 +1,7 @@
-//! Keeps this machine's processes as the ledger says.
+//! Keeps this machine's processes as the roster says.
 //!
 //! One thread decides everything. It hears from the kernel (`events`), the store (`link`) and the `workers`, looks at
-//! the processes concerned (`targets`), and compares them all with the ledger (`survey`).
+//! the processes concerned (`targets`), and compares them all with the roster (`survey`).
 
 mod duty;
 mod link;
@@ -15,16 +15,16 @@ mod workers;
 use super::audit::{Audit, Entry};
 use super::catalog::Catalog;
 use super::deployment::Deployment;
-use super::events::{Coverage, Event, Events};
-use super::ledger::Ledger;
 use super::record::Record;
 use super::report::Report;
 use super::rollout::{Crash, Ending, Rollout};
+use super::roster::Roster;
 use super::store::{Holder, Location};
 use super::trust::Trust;
 use super::{files, metrics, spawn_vital};
 use anyhow::{Result, ensure};
 use duty::Duty;
+use hotfix_injector::events::{Coverage, Event, Events};
 use hotfix_injector::{CallFailure, Error, Pid};
 use link::{Link, News};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -34,7 +34,6 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
@@ -54,7 +53,9 @@ pub struct Options {
     pub node: String,
     /// A file of public keys. With none, whoever can write the store is obeyed.
     pub trust: Option<PathBuf>,
-    /// For the ledger, the patches and the audit log.
+    /// Whether that will do for etcd too.
+    pub allow_unsigned: bool,
+    /// For the roster, the patches and the audit log.
     pub state: Option<PathBuf>,
     /// `HOST:PORT` to serve metrics at.
     pub metrics: Option<String>,
@@ -64,6 +65,19 @@ pub struct Options {
     pub timeout: Duration,
     /// Print the audit log's entries as JSON.
     pub json: bool,
+}
+
+impl Options {
+    /// Fails if a daemon could not run safely with these.
+    pub fn validate(&self) -> Result<()> {
+        ensure!(
+            matches!(self.store, Location::Directory(_)) || self.trust.is_some() || self.allow_unsigned,
+            "anyone who can write to etcd could run code in every process here; \
+             give --trust FILE with the SSH public keys that may deploy"
+        );
+        ensure!(self.lease >= Duration::from_secs(1), "give a --lease of at least 1s");
+        Ok(())
+    }
 }
 
 /// What the daemon's threads have in common.
@@ -79,7 +93,7 @@ struct Shared {
 enum Message {
     Events(Vec<Event>),
     /// With the reasons, by id, for which other records are refused.
-    Orders(Ledger, BTreeMap<String, String>),
+    Orders(Roster, BTreeMap<String, String>),
     Done(Box<Job>, Result<()>),
 }
 
@@ -90,30 +104,29 @@ struct Daemon {
     duties: Vec<Duty>,
     refused: BTreeMap<String, String>,
     targets: Targets,
-    /// Whether the ledger on disk is behind.
+    /// Whether the roster on disk is behind.
     unsaved: bool,
 }
 
 /// Returns only if it cannot start. It may be killed at any instant: patches stay as they are.
 pub fn run(options: Options) -> Result<Infallible> {
+    options.validate()?;
     let catalog = Catalog::open(&options.store)?;
     let shared = Arc::new(Shared::new(options)?);
-    let ledger = shared.state.load()?;
+    let roster = shared.state.load()?;
     shared.exit_when_told()?;
     // Each target takes two descriptors.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     let ((sender, inbox), (link, link_inbox)) = (channel(), channel());
-    let events = Events::start({
-        let sender = sender.clone();
-        move |events| _ = events.is_empty() || sender.send(Message::Events(events)).is_ok()
-    })?;
+    let ((events, listener), to_daemon) = (Events::open()?, sender.clone());
+    spawn_vital(move || listener.run(|events| events.is_empty() || to_daemon.send(Message::Events(events)).is_ok()));
     shared.announce(events.coverage)?;
     let mut daemon = Daemon {
         workers: Workers::start(&shared, &sender),
         shared: shared.clone(),
         link: link.clone(),
-        duties: ledger.deployments.iter().map(|known| Duty::new(known.clone(), &shared.state)).collect(),
+        duties: roster.deployments.iter().map(|known| Duty::new(known.clone(), &shared.state)).collect(),
         refused: BTreeMap::new(),
         targets: Targets::new(events),
         unsaved: false,
@@ -121,7 +134,7 @@ pub fn run(options: Options) -> Result<Infallible> {
     daemon.start_afresh();
     // The first report must tell of the processes as they are.
     daemon.converge();
-    spawn_vital(move || Link::new(shared, catalog, sender, ledger).run(link_inbox, link));
+    spawn_vital(move || Link::new(shared, catalog, sender, roster).run(link_inbox, link));
     daemon.serve(&inbox)
 }
 
@@ -140,8 +153,8 @@ impl Shared {
             (None, Location::Etcd(..)) => files::home()?.join("etcd").join(node),
         })?;
         // Only one daemon at a time has this folder in this boot, so the one that had this number before is dead.
-        let (boot, ledger) = (procfs::sys::kernel::random::boot_id()?, state.path("ledger"));
-        let identity = crate::plan::digest([boot.as_bytes(), ledger.as_os_str().as_bytes(), node.as_bytes()]);
+        let (boot, roster) = (procfs::sys::kernel::random::boot_id()?, state.path("roster"));
+        let identity = crate::plan::digest([boot.as_bytes(), roster.as_os_str().as_bytes(), node.as_bytes()]);
         let holder = Holder { id: u64::from_le_bytes(identity.as_chunks().0[0]), lease: options.lease };
         let audit = Audit::open(state.path("audit.log"), node, options.json)?;
         Ok(Self { options, holder, state, audit, report: Mutex::default(), store_up: AtomicBool::new(false) })
@@ -203,7 +216,7 @@ impl Daemon {
     fn handle(&mut self, message: Message) -> bool {
         match message {
             Message::Events(events) => return events.iter().filter(|event| self.hear(event)).count() > 0,
-            Message::Orders(ledger, refused) => self.obey(ledger, refused),
+            Message::Orders(roster, refused) => self.obey(roster, refused),
             Message::Done(job, result) => self.finish(&job, result),
         }
         true
@@ -320,10 +333,10 @@ impl Daemon {
         }
     }
 
-    fn obey(&mut self, ledger: Ledger, refused: BTreeMap<String, String>) {
+    fn obey(&mut self, roster: Roster, refused: BTreeMap<String, String>) {
         self.refused = refused;
         let (mut old, mut changed) = (std::mem::take(&mut self.duties), false);
-        for deployment in ledger.deployments {
+        for deployment in roster.deployments {
             let known = old.iter().position(|duty| duty.deployment.id == deployment.id).map(|at| old.remove(at));
             let mut duty = match known {
                 Some(duty) if !matches!(duty.patch, Some(Err(_))) => duty,
@@ -349,22 +362,22 @@ impl Daemon {
         }
     }
 
-    /// Puts a change of the ledger on disk and into effect. A full disk must not keep a patch from coming off.
+    /// Puts a change of the roster on disk and into effect. A full disk must not keep a patch from coming off.
     fn commit(&mut self) {
         if let Err(error) = self.save() {
-            self.shared.audit.log(Entry::new("ledger-unsaved", None, error));
+            self.shared.audit.log(Entry::new("roster-unsaved", None, error));
         }
         self.start_afresh();
     }
 
     fn save(&mut self) -> Result<()> {
-        let ledger = Ledger { deployments: self.duties.iter().map(|duty| duty.deployment.clone()).collect() };
-        let saved = self.shared.state.save(&ledger);
+        let roster = Roster { deployments: self.duties.iter().map(|duty| duty.deployment.clone()).collect() };
+        let saved = self.shared.state.save(&roster);
         self.unsaved = saved.is_err();
         saved
     }
 
-    /// Drops all that was decided under an earlier ledger.
+    /// Drops all that was decided under an earlier roster.
     fn start_afresh(&mut self) {
         for job in self.workers.cancel() {
             self.targets.by_pid.entry(job.process.pid()).and_modify(|target| target.work = None);

@@ -1,10 +1,10 @@
-//! The daemon's own folder: its ledger, and the patch file of each record in it.
+//! The daemon's own folder: its roster, and the patch file of each record in it.
 
 use crate::fleet::catalog::Catalog;
 use crate::fleet::deployment::Deployment;
 use crate::fleet::files;
-use crate::fleet::ledger::Ledger;
 use crate::fleet::record::{decode, encode};
+use crate::fleet::roster::Roster;
 use crate::{Patch, Rules};
 use anyhow::{Context, Result, ensure};
 use std::fs::{self, File};
@@ -29,14 +29,14 @@ impl State {
         self.folder.join(name)
     }
 
-    pub fn load(&self) -> Result<Ledger> {
-        let path = self.path("ledger");
-        let ledger = files::read(&path)?.as_deref().map(decode).transpose();
-        Ok(ledger.with_context(|| format!("cannot use {}", path.display()))?.unwrap_or_default())
+    pub fn load(&self) -> Result<Roster> {
+        let path = self.path("roster");
+        let roster = files::read(&path)?.as_deref().map(decode).transpose();
+        Ok(roster.with_context(|| format!("cannot use {}", path.display()))?.unwrap_or_default())
     }
 
-    pub fn save(&self, ledger: &Ledger) -> Result<()> {
-        files::write(&self.path("ledger"), encode(ledger).as_bytes())
+    pub fn save(&self, roster: &Roster) -> Result<()> {
+        files::write(&self.path("roster"), encode(roster).as_bytes())
     }
 
     /// A patch takes its name from its file, so each has a folder to itself.

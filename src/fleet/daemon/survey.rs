@@ -1,4 +1,4 @@
-//! Compares every target with the ledger: what to do next to each, and what to report. Changes nothing.
+//! Compares every target with the roster: what to do next to each, and what to report. Changes nothing.
 
 use super::duty::Duty;
 use super::steps::{self, Step, Version};
@@ -87,7 +87,7 @@ fn next_task(duties: &[Duty], target: &Target, wanted: &[usize]) -> Option<Task>
             && target.look.patches.iter().all(|held| held.name != name || held.deployed)
             && duties.iter().all(|duty| duty.name() != name || !matches!(duty.patch, Some(Err(_))))
     };
-    let is_due = |duty: &Duty| is_free(duty.name()) && (!duty.is_suspended() || duty.runs_in(&target.look));
+    let is_due = |duty: &Duty| is_free(duty.name()) && (!duty.is_held_back() || duty.runs_in(&target.look));
     let wanted: Vec<_> = wanted.iter().copied().filter(|&index| is_due(&duties[index])).collect();
     let version =
         |&index: &usize| Some(Version { name: duties[index].name(), digest: &duties[index].loaded()?.digest });

@@ -2,8 +2,8 @@
 
 use super::duty::Duty;
 use super::look::Look;
-use crate::fleet::events::{Coverage, Event, Events};
 use hotfix_injector::Pid;
+use hotfix_injector::events::{Coverage, Event, Events};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
@@ -58,7 +58,7 @@ impl Target {
         match self.failures.get(duty.name()) {
             _ if by_hand => Some("a patch of this name was attached by hand"),
             Some(failure) => Some(&failure.problem),
-            None => duty.is_suspended().then_some("held back, because processes here keep crashing with this patch"),
+            None => duty.is_held_back().then_some("held back, because processes here keep crashing with this patch"),
         }
     }
 }
@@ -72,7 +72,7 @@ pub struct Targets {
     parents: HashSet<Pid>,
     /// When to look at which process.
     agenda: BTreeSet<(Instant, Pid)>,
-    /// None while the ledger is empty.
+    /// None while the roster is empty.
     next_scan: Option<Instant>,
 }
 

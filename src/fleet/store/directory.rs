@@ -106,6 +106,11 @@ impl Store for Directory {
         Ok(true)
     }
 
+    fn release(&mut self, key: &str, _: Holder) -> Result<()> {
+        self.claims.remove(key);
+        Ok(())
+    }
+
     fn watch(&mut self, notify: &Notify) -> Result<()> {
         if self.watch.as_ref().is_some_and(|thread| !thread.is_finished()) {
             return Ok(());

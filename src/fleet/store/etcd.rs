@@ -149,7 +149,7 @@ impl Etcd {
         if self.token.borrow().is_some() {
             match self.post(method, body) {
                 // Tokens expire, and a change to any role voids them too.
-                Err(error) if code(&error) == Some(UNAUTHENTICATED) || error.to_string().contains("auth store") => {}
+                Err(error) if code(&error) == Some(UNAUTHENTICATED) || is_stale(&error) => {}
                 result => return result,
             }
         }
@@ -257,7 +257,7 @@ impl Store for Etcd {
     }
 
     fn claim(&mut self, key: &str, holder: Holder) -> Result<bool> {
-        let lease = json!((holder.id >> 1).max(1).to_string());
+        let lease = lease_of(holder);
         // The gateway leaves out a field that is zero, as the time to live of an expired lease is.
         if self.call("lease/keepalive", json!({"ID": lease}))?["result"]["TTL"].is_null() {
             self.claims.clear();
@@ -275,6 +275,17 @@ impl Store for Etcd {
             self.claims.insert(key.into());
         }
         Ok(held)
+    }
+
+    fn release(&mut self, key: &str, holder: Holder) -> Result<()> {
+        if self.claims.contains(key) {
+            // The lease may have run out meanwhile, and the claim passed to another.
+            let stored = self.key(Shelf::Claims, key);
+            let is_ours = json!({"key": stored, "target": "LEASE", "lease": lease_of(holder)});
+            self.call("kv/txn", json!({"compare": [is_ours], "success": [{"request_delete_range": {"key": stored}}]}))?;
+            self.claims.remove(key);
+        }
+        Ok(())
     }
 
     fn watch(&mut self, notify: &Notify) -> Result<()> {
@@ -300,6 +311,15 @@ impl Store for Etcd {
         self.watch = Some((self.failovers.get(), thread));
         Ok(())
     }
+}
+
+fn lease_of(holder: Holder) -> Value {
+    json!((holder.id >> 1).max(1).to_string())
+}
+
+/// Whether a token is from before a change to a role. Releases of etcd say so in two ways, and with several codes.
+fn is_stale(error: &anyhow::Error) -> bool {
+    ["revision of auth store is old", "revision in header is old"].iter().any(|text| error.to_string().contains(text))
 }
 
 /// The range of all keys that begin with `prefix`, which ends in punctuation.

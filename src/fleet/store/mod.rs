@@ -73,6 +73,9 @@ pub trait Store: Send {
     /// Takes or renews a key of [`Shelf::Claims`]; false if another daemon has it.
     fn claim(&mut self, key: &str, holder: Holder) -> Result<bool>;
 
+    /// Gives up a claim, if this store has made it.
+    fn release(&mut self, key: &str, holder: Holder) -> Result<()>;
+
     /// Makes sure that a watch is running. It notifies when it starts, and whenever the orders may have changed.
     /// A watch ends with its connection, so call this from time to time.
     fn watch(&mut self, notify: &Notify) -> Result<()>;

@@ -7,14 +7,14 @@
 mod connector;
 mod perf;
 
+use crate::Pid;
+use crate::descriptor::open_process;
 use anyhow::{Context, Result};
 use connector::Connector;
-use hotfix_injector::Pid;
-use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use perf::Ring;
 use std::collections::HashMap;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::{Arc, Mutex};
@@ -64,7 +64,8 @@ struct Followed {
     status: Option<ExitStatus>,
 }
 
-struct Listener {
+/// The end at which events arrive. It is meant for a thread of its own.
+pub struct Listener {
     shared: Arc<Shared>,
     rings: Vec<Ring>,
     connector: Option<Connector>,
@@ -74,21 +75,16 @@ struct Listener {
 const SOURCE: u64 = 0;
 
 impl Events {
-    /// Starts a thread that passes events to `deliver`.
-    pub fn start(deliver: impl Fn(Vec<Event>) + Send + 'static) -> Result<Self> {
+    pub fn open() -> Result<(Self, Listener)> {
         let rings = Ring::open_all().unwrap_or_default();
         let pidfds_tell = procfs::KernelVersion::current()? >= procfs::KernelVersion::new(6, 15, 0);
         // It reports every thread of the machine, so it is left alone where it would add nothing.
         let connector = (rings.is_empty() || !pidfds_tell).then(Connector::open).and_then(Result::ok);
-        Self::listen(rings, connector, deliver)
+        Self::listen(rings, connector)
     }
 
-    fn listen(
-        rings: Vec<Ring>,
-        connector: Option<Connector>,
-        deliver: impl Fn(Vec<Event>) + Send + 'static,
-    ) -> Result<Self> {
-        pidfd(std::process::id() as Pid).context("the daemon needs pidfd_open, of Linux 5.3 or later")?;
+    fn listen(rings: Vec<Ring>, connector: Option<Connector>) -> Result<(Self, Listener)> {
+        open_process(std::process::id() as Pid).context("the daemon needs pidfd_open, of Linux 5.3 or later")?;
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         for source in rings.iter().map(Ring::as_fd).chain(connector.iter().map(Connector::as_fd)) {
             epoll.add(source, EpollEvent::new(EpollFlags::EPOLLIN, SOURCE))?;
@@ -99,20 +95,12 @@ impl Events {
             _ => Coverage::ProgramsAndLibraries,
         };
         let shared = Arc::new(Shared { epoll, followed: Mutex::default() });
-        let mut listener = Listener { shared: shared.clone(), rings, connector };
-        super::spawn_vital(move || {
-            loop {
-                deliver(listener.wait());
-                // A program starts with a burst of events, for which one more wake-up is enough.
-                std::thread::sleep(Duration::from_millis(1));
-            }
-        });
-        Ok(Self { shared, coverage })
+        Ok((Self { shared: shared.clone(), coverage }, Listener { shared, rings, connector }))
     }
 
     /// Asks for an [`Event::Ended`].
     pub fn follow(&self, pid: Pid) -> nix::Result<()> {
-        let (pidfd, mut followed) = (pidfd(pid)?, self.shared.followed.lock().unwrap());
+        let (pidfd, mut followed) = (open_process(pid)?, self.shared.followed.lock().unwrap());
         self.shared.epoll.add(&pidfd, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, pid as u64))?;
         followed.insert(pid, Followed { pidfd, status: None });
         Ok(())
@@ -124,6 +112,14 @@ impl Events {
 }
 
 impl Listener {
+    /// Passes events to `deliver` until that returns false.
+    pub fn run(mut self, deliver: impl Fn(Vec<Event>) -> bool) {
+        while deliver(self.wait()) {
+            // A program starts with a burst of events, for which one more wake-up is enough.
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
     fn wait(&mut self) -> Vec<Event> {
         let mut ready = [EpollEvent::empty(); 64];
         let count = self.shared.epoll.wait(&mut ready, EpollTimeout::NONE).unwrap_or(0);
@@ -172,11 +168,6 @@ impl Listener {
     }
 }
 
-fn pidfd(pid: Pid) -> nix::Result<OwnedFd> {
-    // SAFETY: the call takes no pointer, and its result is a descriptor that nothing else owns.
-    unsafe { Errno::result(libc::syscall(libc::SYS_pidfd_open, pid, 0)).map(|fd| OwnedFd::from_raw_fd(fd as i32)) }
-}
-
 fn zombie_status(pid: Pid) -> Option<ExitStatus> {
     let stat = procfs::process::Process::new(pid).ok()?.stat().ok()?;
     stat.exit_code.filter(|_| stat.state == 'Z').map(ExitStatus::from_raw)
@@ -205,7 +196,8 @@ mod tests {
 
     fn tells_of_a_child(rings: Vec<Ring>, connector: Option<Connector>) {
         let (sender, receiver) = std::sync::mpsc::channel();
-        let events = Events::listen(rings, connector, move |batch| _ = sender.send(batch)).unwrap();
+        let (events, listener) = Events::listen(rings, connector).unwrap();
+        std::thread::spawn(move || listener.run(|batch| sender.send(batch).is_ok()));
         let mut child = Command::new("sh").args(["-c", "read line; exit 7"]).stdin(Stdio::piped()).spawn().unwrap();
         let (parent, pid) = (std::process::id() as Pid, child.id() as Pid);
         events.follow(pid).unwrap();

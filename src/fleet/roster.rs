@@ -12,14 +12,14 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Ledger {
+pub struct Roster {
     /// In the order in which patches apply.
     pub deployments: Vec<Deployment>,
 }
 
 /// A record that is not obeyed.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Rejection {
+pub struct Refused {
     /// The record's id, or the store's key if there is no telling.
     pub id: String,
     /// What the record says of itself, if it can be read.
@@ -27,7 +27,7 @@ pub struct Rejection {
     pub reason: String,
 }
 
-impl Ledger {
+impl Roster {
     /// Takes in news of one record's rollout, and tells whether that changed anything.
     pub fn learn(&mut self, id: &str, news: &Rollout) -> bool {
         self.deployments.iter_mut().any(|deployment| deployment.id == id && deployment.learn(Some(news)))
@@ -39,11 +39,11 @@ impl Ledger {
         orders: &Orders,
         trust: &Trust,
         mut fetch: impl FnMut(&Deployment) -> Result<()>,
-    ) -> Vec<Rejection> {
-        let mut rejections = Vec::new();
+    ) -> Vec<Refused> {
+        let mut refusals = Vec::new();
         for (key, records) in &orders.histories {
             let mut reject = |id, claimed, error: &anyhow::Error| {
-                rejections.push(Rejection { id, claimed, reason: format!("{error:#}") });
+                refusals.push(Refused { id, claimed, reason: format!("{error:#}") });
             };
             let records = records.as_deref().inspect_err(|error| reject(key.clone(), None, error)).unwrap_or_default();
             for (index, signed) in records.iter().enumerate() {
@@ -57,7 +57,7 @@ impl Ledger {
             deployment.learn(orders.rollouts.get(&deployment.id));
         }
         self.deployments = in_play(&self.deployments);
-        rejections
+        refusals
     }
 
     fn accept(
@@ -112,18 +112,18 @@ mod tests {
         sign(sequence, build, canary, &key(1), "hotfix")
     }
 
-    fn offer(ledger: &mut Ledger, records: &[Signed], rollouts: &[(&Signed, Rollout)]) -> Vec<String> {
+    fn offer(roster: &mut Roster, records: &[Signed], rollouts: &[(&Signed, Rollout)]) -> Vec<String> {
         let rollouts = rollouts.iter().map(|(signed, rollout)| (signed.id(), rollout.clone())).collect();
         let orders = Orders { histories: vec![("key".into(), Ok(records.to_vec()))], rollouts };
-        let rejections = ledger.update(&orders, &Trust::Keys(vec![key(1).public_key().clone()]), |_| Ok(()));
-        rejections.into_iter().map(|rejection| rejection.reason).collect()
+        let refusals = roster.update(&orders, &Trust::Keys(vec![key(1).public_key().clone()]), |_| Ok(()));
+        refusals.into_iter().map(|refusal| refusal.reason).collect()
     }
 
-    fn sequences(ledger: &Ledger) -> Vec<u64> {
-        ledger.deployments.iter().map(|deployment| deployment.record.sequence).collect()
+    fn sequences(roster: &Roster) -> Vec<u64> {
+        roster.deployments.iter().map(|deployment| deployment.record.sequence).collect()
     }
 
-    /// Stores and ledgers outlive upgrades, so these bytes must stay readable.
+    /// Stores and rosters outlive upgrades, so these bytes must stay readable.
     #[test]
     fn reads_all_that_format_1_stored() {
         const RECORD: &str = r#""name":"fix.so","sequence":7,"author":"root@web1","release":{"sha256":"5d","size":544,
@@ -141,10 +141,10 @@ mod tests {
         for (rollout, quota) in [(BAKING, 2), (QUARANTINED, 0), (r#""phase":"complete""#, usize::MAX)] {
             put(Shelf::Rollouts, id, rollout);
             let known = format!(r#"{{"id":"{id}","record":{{{RECORD}}},"rollout":{{{rollout}}},"signer":null}}"#);
-            let ledger: Ledger = decode(stored(&format!(r#""deployments":[{known}]"#)).as_bytes()).unwrap();
-            assert_eq!(catalog.orders().unwrap().deployments(), ledger.deployments);
-            assert_eq!(ledger.deployments[0].rollout.quota(id, "web1"), quota);
-            assert_eq!(ledger.deployments[0].record.release.as_ref().unwrap().pattern.as_deref(), Some("shop"));
+            let roster: Roster = decode(stored(&format!(r#""deployments":[{known}]"#)).as_bytes()).unwrap();
+            assert_eq!(catalog.orders().unwrap().deployments(), roster.deployments);
+            assert_eq!(roster.deployments[0].rollout.quota(id, "web1"), quota);
+            assert_eq!(roster.deployments[0].record.release.as_ref().unwrap().pattern.as_deref(), Some("shop"));
         }
         let progress =
             r#"{"name":"fix.so","phase":"baking","matching":4,"patched":2,"pending":0,"failed":0,"baked":true}"#;
@@ -154,8 +154,8 @@ mod tests {
 
     #[test]
     fn each_kind_of_bad_record_is_refused_and_changes_nothing() {
-        let mut ledger = Ledger::default();
-        assert!(offer(&mut ledger, &[record(5, Some("aa"), 100)], &[]).is_empty());
+        let mut roster = Roster::default();
+        assert!(offer(&mut roster, &[record(5, Some("aa"), 100)], &[]).is_empty());
         let good = record(6, Some("aa"), 100);
         for (bad, reason) in [
             (Signed { signature: None, ..good.clone() }, "not signed"),
@@ -166,9 +166,9 @@ mod tests {
             (record(4, None, 100), "replayed"),
             (record(5, None, 100), "replayed"),
         ] {
-            let reasons = offer(&mut ledger, &[bad], &[]);
+            let reasons = offer(&mut roster, &[bad], &[]);
             assert!(reasons[0].contains(reason), "{reasons:?} should say {reason}");
-            assert_eq!(sequences(&ledger), [5]);
+            assert_eq!(sequences(&roster), [5]);
         }
     }
 
@@ -176,30 +176,30 @@ mod tests {
     fn the_last_complete_version_outlives_a_quarantine_which_is_final() {
         let records = [record(1, Some("aa"), 100), record(2, Some("aa"), 10)];
         let crash = Rollout::Quarantined(Crash { node: "a".into(), pid: 1, ending: "".into(), sha256: "".into() });
-        let mut ledger = Ledger::default();
+        let mut roster = Roster::default();
         for news in [crash.clone(), Rollout::Complete, Rollout::Counting] {
-            offer(&mut ledger, &records, &[(&records[1], news)]);
-            assert_eq!(sequences(&ledger), [1, 2]);
-            assert_eq!(ledger.deployments[1].rollout, crash);
+            offer(&mut roster, &records, &[(&records[1], news)]);
+            assert_eq!(sequences(&roster), [1, 2]);
+            assert_eq!(roster.deployments[1].rollout, crash);
         }
     }
 
     #[test]
-    fn replays_and_deletions_in_any_order_never_take_a_ledger_back() {
+    fn replays_and_deletions_in_any_order_never_take_a_roster_back() {
         for seed in 0..20 {
             let rng = &mut Rng::with_seed(seed);
             let builds: Vec<_> = (0..8).map(|_| rng.choice([None, Some("aa"), Some("bb")]).unwrap()).collect();
             let history: Vec<_> = builds.iter().zip(0..).map(|(build, index)| record(index, *build, 100)).collect();
-            let mut ledger = Ledger::default();
+            let mut roster = Roster::default();
             for end in 1..=history.len() {
-                assert!(offer(&mut ledger, &history[..end], &[]).is_empty(), "seed {seed}");
+                assert!(offer(&mut roster, &history[..end], &[]).is_empty(), "seed {seed}");
                 let mut replayed = history[..end].to_vec();
                 rng.shuffle(&mut replayed);
-                offer(&mut ledger, &replayed[..rng.usize(..=end)], &[]);
+                offer(&mut roster, &replayed[..rng.usize(..=end)], &[]);
                 let stands =
                     |&index: &usize| builds[index + 1..end].iter().all(|it| it.is_some() && *it != builds[index]);
                 let expected: Vec<_> = (0..end).filter(stands).map(|index| index as u64).collect();
-                assert_eq!(sequences(&ledger), expected, "seed {seed}");
+                assert_eq!(sequences(&roster), expected, "seed {seed}");
             }
         }
     }
