@@ -51,6 +51,11 @@ impl Span {
         bias + self.start.0..bias + self.end.0
     }
 
+    /// The least span that covers both.
+    pub fn hull(self, other: Self) -> Self {
+        Self { start: self.start.min(other.start), end: self.end.max(other.end) }
+    }
+
     pub fn len(self) -> u64 {
         self.end.0.saturating_sub(self.start.0)
     }

@@ -115,10 +115,10 @@ mod tests {
 
     /// [`sample`], as format 1 stores it. Every later release must read these very bytes.
     const FORMAT_1: &str = "\
-        0100000010bb17abf437177f064a44df7efa3e637f02377d7d954a1469d8ab94e833a06c789c958bd90ac230000433495b3518ef680f\
-        afd63eeb3749b522a808a2febe01e973e8c0c22cecf2e40eb540d5fb2a87233c2802ea34272bd61e58b22a37826dab3d2df792aae543\
-        71728f9d8a8c880c91917464b7176921b01aa4d5522aab850b41e05a18da802b7c10f4ff4223b211e5841bf2f082370606f01d7a1879\
-        18c7709924d3945986650ee7053109a5871f9bde2acf";
+        0100000014f1365f0cdf17062230a68a81ef7f24e44833c66e2a20cb6340143b9fe7e26a789c958bd90a82501445ef3ad7ac249b6f93\
+        4d9a4d2ff54d6119418510d5ef6785cfe28273581bf626e106b142c7bbc88703dc092ce2918f174c7360cc249c29e685fa14ec0b51c1\
+        85e6982e16da7695ed62bb42592a55db510ae3801847441b47a58765a5a95432161778a1a8fd854c24139d0a5764ff80272ed4e1ddc8\
+        816533075a0338b7879d115d0f430f4e7d060c575a91ac377c9ffc6c4b98c3075b492d8c";
 
     /// A value with every field and variant, no two alike.
     fn sample() -> Built {
@@ -153,7 +153,14 @@ mod tests {
             search_path: vec!["/s".into()],
             unpacked: vec![Unpacked { name: "u".into(), bytes: vec![13] }],
             unwinder: Some(Unwinder::Llvm(at(14))),
-            variables: vec![Variable { name: "w".into(), identity: [15; 32], layout: [16; 32], span: span(17) }],
+            variables: vec![Variable {
+                name: "w".into(),
+                identity: [15; 32],
+                file: Some(37),
+                layout: [16; 32],
+                is_constructed: true,
+                span: span(17),
+            }],
             functions: vec![Function { name: "g".into(), span: span(18) }],
             eh_frame: span(19),
             bundled_eh_frames: vec![span(20)],
@@ -162,6 +169,12 @@ mod tests {
             exports: vec![("e".into(), at(23))],
             on_attach: Some(at(24)),
             on_detach: Some(at(25)),
+            hooks: 38,
+            premises: [Topic::Layout, Topic::InitialValue, Topic::Referent]
+                .map(|topic| Premise { topic, name: "p".into(), identity: 39, digest: 40 })
+                .into(),
+            keeps_values: true,
+            alignment: 41,
         };
         let (name, body, parts, landings, padding) =
             ("f".into(), span(26), vec![span(27)], vec![at(28)], vec![span(29)]);

@@ -16,6 +16,11 @@ pub fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Digest {
     sum.finalize().into()
 }
 
+/// The start of a digest, where many are kept and none has to withstand forgery.
+pub fn fingerprint(bytes: &[u8]) -> u64 {
+    u64::from_le_bytes(digest([bytes]).as_chunks().0[0])
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     /// The GNU build-id of the module that the plan was checked against; empty if it has none.
@@ -89,7 +94,7 @@ pub struct Original {
 }
 
 /// The parts of a patch that get mapped. They keep the distances that they had in the patch file,
-/// so the image is sparse. One page-aligned bias moves all of it to within 2 GiB of the module.
+/// so the image is sparse. One bias moves all of it to within 2 GiB of the module.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Image {
     /// Page-aligned, sorted and disjoint. Memory that no chunk covers is zero.
@@ -123,6 +128,37 @@ pub struct Image {
     pub on_attach: Option<FileAddress>,
     /// `void hotfix_on_detach(void)`.
     pub on_detach: Option<FileAddress>,
+    /// A fingerprint of both hooks, and of the patch's own code that they call.
+    pub hooks: u64,
+    pub premises: Vec<Premise>,
+    /// Whether only premises about layouts bind it (`--keep-values`).
+    pub keeps_values: bool,
+    /// What the bias is a multiple of, if that is more than a page.
+    pub alignment: u64,
+}
+
+/// Something that the patch adds and that outlives it in the process, so that its next version must leave it as it is.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Premise {
+    pub topic: Topic,
+    pub name: String,
+    pub identity: u64,
+    pub digest: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Topic {
+    /// A type that is used through a pointer, or an enumerator that a variable may hold.
+    Layout,
+    InitialValue,
+    /// A function or constant that a stored pointer may lead to.
+    Referent,
+}
+
+impl Premise {
+    pub fn new(topic: Topic, name: String, key: &str, digest: u64) -> Self {
+        Self { topic, name, identity: fingerprint(&[&[topic as u8], key.as_bytes()].concat()), digest }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -208,7 +244,11 @@ pub enum ImportKind {
 pub struct Variable {
     pub name: String,
     pub identity: Digest,
+    /// Of a static in one of the module's own source files: a fingerprint of that file's name.
+    pub file: Option<u64>,
     pub layout: Digest,
+    /// Whether the image's constructors can reach it.
+    pub is_constructed: bool,
     /// Its place in the image, if no earlier version has it.
     pub span: Span,
 }

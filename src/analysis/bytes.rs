@@ -24,13 +24,27 @@ pub fn same_plain_constant(
     let is_same_string = || {
         let end = memchr::memchr(0, &new_bytes[..shared]).filter(|&end| end >= 2 && old_span.len() != new_span.len());
         end.is_some_and(|end| {
-            (in_rust || is_text(&new_bytes[..end])) && is_text(&old_bytes[end..]) && is_text(&new_bytes[end..])
+            (in_rust || is_text(&new_bytes[..end]))
+                && is_stray(&old_bytes[end..], (new, new_span))
+                && is_stray(&new_bytes[end..], (old, old_span))
         })
     };
     same_outside(old_bytes, new_bytes, new_span.start, std::iter::empty())
         || old.bytes(Span::new(old_span.start, longer)) == new.bytes(Span::new(new_span.start, longer))
         || is_same_start()
         || is_same_string()
+}
+
+/// Whether what follows a NUL is text that the other build has elsewhere. If not, it may be the rest of a list.
+fn is_stray(tail: &[u8], (other, near): (&Program, Span)) -> bool {
+    let Some((section, _)) = other.region(near.start) else { return false };
+    let around = [Span { end: near.start, ..section }, Span { start: near.end, ..section }];
+    let is_there = |text: &[u8]| around.iter().any(|&span| memchr::memmem::find(other.bytes(span), text).is_some());
+    let own = || other.bytes(near).split(|&byte| byte == 0).skip(1);
+    let is_whole_there = |text: &[u8]| {
+        own().any(|it| it == text) || is_there(&[text, &[0]].concat()) || text.len() > 8 && is_there(text)
+    };
+    is_text(tail) && tail.split(|&byte| byte == 0).filter(|text| !text.is_empty()).all(is_whole_there)
 }
 
 pub fn is_text(bytes: &[u8]) -> bool {
@@ -55,8 +69,13 @@ pub fn text_at<'a>(program: &Program<'a>, at: FileAddress) -> Option<&'a [u8]> {
 pub fn location(program: &Program, at: FileAddress) -> Option<Span> {
     let position = u64::from_le_bytes(*program.bytes(Span::new(at.offset(16), 8)).first_chunk()?);
     let is_position = (1..1 << 24).contains(&(position as u32)) && (1..1 << 16).contains(&(position >> 32));
-    // A named structure of that shape is the program's own.
-    let is_made_up = || program.is_rust(None) || program.item_at(at).is_none();
+    // A named structure of that shape is the program's own, and so is an entry of a table.
+    let is_alone = || {
+        let piece = program.piece_at(at);
+        let rest = Span { start: at.offset(24), ..piece };
+        piece.start == at && (program.word_at(rest.start).is_none() || rest.is_empty())
+    };
+    let is_made_up = || (program.is_rust(None) || program.item_at(at).is_none()) && is_alone();
     (is_position && is_made_up() && is_file_name(text_at(program, at)?)).then(|| Span::new(at, 24))
 }
 

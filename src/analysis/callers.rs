@@ -2,13 +2,11 @@
 
 use super::kind::Kind;
 use super::matching::file_name;
-use super::registers::Bound;
 use super::select::{Change, Selection};
-use super::{Findings, Study, effects, listed, loose, registers};
-use crate::address::FileAddress;
+use super::{Findings, Study, effects, listed, loose};
 use crate::dwarf::{Entity, Language, UnitId};
 use crate::elf::{Reach, demangle};
-use crate::program::{Class, Id, Route, names, source};
+use crate::program::{Class, Id, names, source};
 use crate::refusal::{Rule, Violation};
 use anyhow::Result;
 use rustc_hash::FxHashMap;
@@ -352,30 +350,4 @@ impl Checker<'_, '_, '_> {
 /// Whether the function is written in the file that was compiled, rather than in a header.
 fn is_own(function: &Entity) -> bool {
     function.place.as_ref().is_some_and(|place| file_name(&place.file) == file_name(&function.unit_file))
-}
-
-/// The old functions that new function `id` has inlined, or whose use of registers it relies on.
-pub fn assumed(study: &Study, id: Id) -> Result<Vec<FileAddress>> {
-    let Study { old, new, matching, .. } = study;
-    let is_gcc = new.unit(id)?.is_some_and(|unit| unit.optimised && source::is_gcc(&unit));
-    let calls = new.references(id).iter().filter(|reference| reference.is_branch() && reference.route == Route::Direct);
-    let relied_on = calls.filter_map(|call| {
-        let is_short = call.form == crate::elf::Form::Relative8;
-        call.item.filter(|&callee| is_short || is_gcc && !registers::clobbered(new, callee, Bound::Least).is_all())
-    });
-    let mut entries: Vec<_> = relied_on.filter_map(|callee| matching.old_of(callee)).collect();
-    for inlined in new.ask(|debug| debug.inlined_in(new[id].span.start))? {
-        let symbol = inlined.linkage_name.as_ref().unwrap_or(&inlined.name);
-        entries.extend(new.named(symbol).filter_map(|(callee, _)| matching.old_of(callee)));
-        // The patch may have inlined every call, and kept no copy to match.
-        if new.named(symbol).next().is_none() {
-            entries.extend(old.named(symbol).map(|(callee, _)| callee));
-        }
-    }
-    let own = matching.old_of(id);
-    let mut entries: Vec<_> =
-        entries.into_iter().filter(|&entry| Some(entry) != own).map(|entry| old[entry].span.start).collect();
-    entries.sort_unstable();
-    entries.dedup();
-    Ok(entries)
 }

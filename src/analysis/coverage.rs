@@ -77,9 +77,9 @@ pub fn check_types(study: &Study, selection: &Selection, used: &Used, findings: 
     let touched = Touched {
         functions: pairs(&changes)?,
         called: pairs(&used.called)?,
-        added: entities(new, used.added.iter().filter(|&&id| new[id].class == crate::program::Class::Code))?,
+        added: entities(new, used.added.iter().copied().filter(|&id| new[id].class == crate::program::Class::Code))?,
         variables: pairs(&used.variables)?,
-        declared: entities(old, used.declared.iter())?,
+        declared: entities(old, used.declared.iter().copied())?,
         users: users(new, &changes, used)?,
         calls_may_mix: job.calls_may_mix,
     };
@@ -100,8 +100,8 @@ fn users(new: &Program, changes: &[(Id, Id)], used: &Used) -> Result<FxHashMap<D
     Ok(users)
 }
 
-fn entities<'i>(program: &Program, ids: impl Iterator<Item = &'i Id>) -> Result<Vec<Entity>> {
-    ids.filter_map(|&id| program.entity(id).transpose()).collect()
+pub fn entities(program: &Program, ids: impl Iterator<Item = Id>) -> Result<Vec<Entity>> {
+    ids.filter_map(|id| program.entity(id).transpose()).collect()
 }
 
 /// A violation if any of `functions` has no types in the debug info.

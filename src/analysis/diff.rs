@@ -5,7 +5,7 @@
 
 use super::bytes::{is_text, location, same_outside, same_plain_constant};
 use super::matching::Matching;
-use super::{edges, lines};
+use super::{blocks, edges, lines};
 use crate::address::{FileAddress, Span};
 use crate::bundle::Libraries;
 use crate::elf::EncodedPointer;
@@ -21,6 +21,8 @@ pub enum Node {
     Items(Id, Id),
     /// Constants that hold pointers, and that at least one side has no name for.
     Bytes(Span, Span),
+    /// What follows two pieces of unnamed tables.
+    Rest(Span, Span),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -68,6 +70,7 @@ impl<'p, 'a> Diff<'p, 'a> {
                 Node::Items(old, new) if diff.new[new].class == Class::Code => diff.compare_code(old, new)?,
                 Node::Items(old, new) => diff.compare_data(old, new)?,
                 Node::Bytes(old, new) => diff.compare_bytes(old, new, Vec::new())?,
+                Node::Rest(old, new) => diff.compare_rest(old, new),
             };
             diff.causes.push(cause);
             diff.current += 1;
@@ -119,7 +122,7 @@ impl<'p, 'a> Diff<'p, 'a> {
                 (Node::Items(_, id), Some(inner)) if names::is_cold(self.new[id].symbol()) => self.reason(inner),
                 (Node::Items(_, id), _) if self.new[id].class == Class::Code => Reason::Callee(self.new[id].name()),
                 (Node::Items(_, id), _) => Reason::Constant(constant(self.new[id].span.start)),
-                (Node::Bytes(..), _) => Reason::Constant("a table".into()),
+                (Node::Bytes(..) | Node::Rest(..), _) => Reason::Constant("a table".into()),
             },
             Cause::Own | Cause::Names(..) => Reason::Code,
         }
@@ -163,8 +166,28 @@ impl<'p, 'a> Diff<'p, 'a> {
             if !self.same_target(targets, reference.how)? && !self.same_edge(other, (new_id, reference))? {
                 return Ok(Some(Cause::Names(targets.0, targets.1)));
             }
+            self.depend_on_whole_table(other, (new_id, reference));
         }
         Ok((!self.same_exception_tables(old_id, new_id)?).then_some(Cause::ExceptionTable))
+    }
+
+    /// Code that indexes an unnamed table may read on past an entry whose address other code takes.
+    fn depend_on_whole_table(&mut self, other: &Reference, (function, reference): (Id, &Reference)) {
+        let (old, new) = (self.old, self.new);
+        if (reference.how, reference.route, reference.item) == (Use::Address, Route::Direct, None)
+            && blocks::is_in_table(new, reference.address)
+            && new.evidence(function, reference) == Evidence::Indexed
+        {
+            self.depend_on(Node::Rest(old.extent(other.address), new.extent(reference.address)));
+        }
+    }
+
+    /// Makes the current node depend on the pieces that follow these.
+    fn compare_rest(&mut self, old: Span, new: Span) -> Option<Cause> {
+        let (old, new) = blocks::continuation((self.old, old), (self.new, new))?;
+        self.depend_on(Node::Bytes(old, new));
+        self.depend_on(Node::Rest(old, new));
+        None
     }
 
     fn same_edge(&mut self, old: &Reference, (function, new): (Id, &Reference)) -> Result<bool> {
@@ -185,7 +208,7 @@ impl<'p, 'a> Diff<'p, 'a> {
 
     /// Matched neighbours from which both addresses are the same distance, as the ends of an array are.
     fn shared_owner(&self, old: FileAddress, new: FileAddress) -> Result<Option<(Id, Id)>> {
-        for id in edges::neighbours(self.new, new) {
+        for id in edges::neighbours(self.new, new, Evidence::None) {
             let is_aligned = |&other: &Id| old.since(self.old[other].span.start) == new.since(self.new[id].span.start);
             if let Some(other) = self.matching.old_of(id).filter(is_aligned)
                 && edges::may_own(self.new, id, new)?
@@ -324,7 +347,7 @@ impl<'p, 'a> Diff<'p, 'a> {
     fn same_constant(&mut self, targets: (Target, Target), old: FileAddress, new: FileAddress, how: Use) -> bool {
         let in_rust = self.new.is_rust(match self.nodes[self.current] {
             Node::Items(_, id) => Some(id),
-            Node::Bytes(..) => None,
+            Node::Bytes(..) | Node::Rest(..) => None,
         });
         // Programs compare the addresses of their named constants, so all users must agree on which one they have.
         let (old_item, new_item) = (targets.0.item(), targets.1.item());

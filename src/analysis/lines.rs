@@ -9,6 +9,8 @@ use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind};
 
 /// Below this, a number is as likely to equal its line by chance.
 const SMALL: u64 = 256;
+/// Below this, it may be a status code that is near its line.
+const STATUS: u64 = 1000;
 
 /// Whether two functions of one length have the same instructions but for line numbers.
 pub fn only_lines_moved((old, old_id): (&Program, Id), (new, new_id): (&Program, Id)) -> Result<bool> {
@@ -43,13 +45,15 @@ pub fn only_lines_moved((old, old_id): (&Program, Id), (new, new_id): (&Program,
         // Compilers merge and hoist such instructions, and then give them any of their lines.
         let window = if is_small { offset..=FileAddress(call.ip()).since(new_span.start) } else { 0..=i64::MAX };
         // A macro's call may span lines, of which the table has the first and `__LINE__` is another.
-        let slack = (new_number / 32).clamp(1, 16) as i64;
+        let may_be_status = new_number < STATUS && !names_a_file;
+        let slack = if may_be_status { 0 } else { (new_number / 32).clamp(1, 16) as i64 };
         let errors = |rows, start, number: u64| {
             let errors = rows_in(rows, start, &window).map(move |(at, line)| (at, number as i64 - i64::from(line)));
             errors.filter(|(_, error)| error.abs() <= slack).collect::<Vec<_>>()
         };
         let old_errors = errors(old_rows, old_span.start, old_number);
-        (!is_small || names_a_file && call.flow_control() != FlowControl::Return)
+        (!is_small || names_a_file)
+            && (new_number >= STATUS || call.flow_control() != FlowControl::Return)
             && errors(new_rows, new_span.start, new_number).iter().any(|error| old_errors.contains(error))
     }))
 }

@@ -1,5 +1,7 @@
 //! From two files to a plan or a refusal: match, diff, select, check, link. No process is touched.
 
+mod assumptions;
+mod blocks;
 mod bytes;
 mod callers;
 mod coverage;
@@ -15,7 +17,9 @@ mod loose;
 mod matching;
 mod nothing;
 mod outline;
+mod premises;
 mod registers;
+mod sections;
 mod select;
 mod variables;
 mod verdict;
@@ -133,7 +137,8 @@ impl Study<'_, '_> {
         let selection = Selection::new(self, &mut findings)?;
         callers::check(self, &selection, &mut findings)?;
         variables::check(self, &selection, &mut findings)?;
-        let linked = link::link(self, &selection, &mut findings)?;
+        sections::check(self, &mut findings);
+        let mut linked = link::link(self, &selection, &mut findings)?;
         coverage::check_types(self, &selection, &linked.used, &mut findings)?;
         let image = &linked.image;
         let does_something = !linked.entries.is_empty() || image.on_attach.is_some() || !image.exports.is_empty();
@@ -142,6 +147,8 @@ impl Study<'_, '_> {
         }
         let notes = findings.settle(self.new.binary)?;
 
+        premises::record(self, &selection.changes, &linked.used.added, &mut linked.image)?;
+        let mut assumptions = assumptions::Assumptions::new(self, &linked.used.added);
         let (mut replacements, mut replaced) = (Vec::new(), Vec::new());
         for (change, entry) in selection.changes.iter().zip(linked.entries) {
             let (original, reason) = (self.old.original(change.old)?, change.reason.clone());
@@ -150,7 +157,12 @@ impl Study<'_, '_> {
                 reason: reason.clone(),
                 place: self.new.place(change.new)?,
             });
-            replacements.push(Replacement { original, entry, reason, assumes: callers::assumed(self, change.new)? });
+            replacements.push(Replacement {
+                original,
+                entry,
+                reason,
+                assumes: assumptions.of(change.old, change.new)?,
+            });
         }
         let is_added = |&&id: &&Id| self.new.is_entry(id) || self.new[id].class == Class::Variable;
         let added = linked.used.added.iter().filter(is_added).map(|&id| self.new[id].name()).collect();

@@ -166,10 +166,7 @@ impl DebugInfo {
                     units.insert(node.unit());
                 }
             }
-            for origin in &origins {
-                let inline = origin.number(dw::DW_AT_inline).map(|value| gimli::DwInl(value as u8));
-                inlining.declared |= matches!(inline, Some(dw::DW_INL_inlined | dw::DW_INL_declared_inlined));
-            }
+            inlining.declared = origins.iter().any(|origin| origin.is_marked_inlined());
             // After LTO or dwz, a copy may refer to its origin from a unit that has no other trace of it.
             for id in self.code_units() {
                 let unit = self.open(id)?;
@@ -273,6 +270,12 @@ impl UnitRef<'_> {
 }
 
 impl<'a> Node<'a> {
+    /// Whether the compiler says that it has inlined this function somewhere.
+    pub fn is_marked_inlined(self) -> bool {
+        let inline = self.number(dw::DW_AT_inline).map(|value| gimli::DwInl(value as u8));
+        matches!(inline, Some(dw::DW_INL_inlined | dw::DW_INL_declared_inlined))
+    }
+
     /// The inlined calls within a function, at any depth.
     pub fn inlined_copies(self) -> Result<Vec<Self>> {
         if !self.abbreviation.has_children() {

@@ -107,7 +107,10 @@ impl<'a> Attachment<'a> {
         }
         let image = session.load(&candidate)?;
         patches.last_mut().expect("the new patch is on top").image = image;
-        session.switch_to(patches, allow_active, |session| session.start(&candidate, image, arg.as_deref()))?;
+        let earlier = self.earlier_version(session.ledger()).filter(|_| candidate.succession.takes_hooks);
+        let handover = earlier.map(|earlier| [earlier.image, image]);
+        session
+            .switch_to((patches, handover), allow_active, |session| session.start(&candidate, image, arg.as_deref()))?;
         Ok(Attached { longest_pause: session.tracer.longest_pause(), stopped_all: session.has_stopped_all, ..report })
     }
 
@@ -128,9 +131,14 @@ impl<'a> Attachment<'a> {
         let outcome = if earlier.is_some() { Outcome::Updated } else { Outcome::Attached };
 
         let mut patches: Vec<_> = ledger.patches.iter().filter(|it| it.name != self.name).cloned().collect();
-        let mut candidate =
-            Candidate::new((self.process, mappings), self.module, (self.plan, self.digest), self.name, ledger)?;
-        violations.extend(earlier.map(|earlier| candidate.inherit(earlier)).unwrap_or_default());
+        let mut candidate = Candidate::new(
+            (self.process, mappings),
+            self.module,
+            (self.plan, self.digest),
+            (self.name, self.options.arg.as_deref()),
+            ledger,
+        )?;
+        earlier.into_iter().for_each(|earlier| candidate.succeed(earlier, &mut violations));
         let is_unchanged = |&entry: &Address| {
             self.plan.unchanged.binary_search_by_key(&(entry - self.module.bias), |entry| entry.0).is_ok()
         };

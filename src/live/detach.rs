@@ -38,7 +38,7 @@ pub fn detach(process: &Process, name: Option<&OsStr>, timeout: Duration, allow_
             session.intercept(probed)?;
         }
         if !leaving.is_empty() {
-            session.switch_to(staying, allow_active, |_| Ok(()))?;
+            session.switch_to((staying, None), allow_active, |_| Ok(()))?;
         }
         Ok(Detached { patches, functions, probes, longest_pause: session.tracer.longest_pause() })
     })

@@ -2,14 +2,15 @@
 
 use super::Session;
 use super::ledger::{Body, Kept, Ledger, Loaded, Readiness};
+use super::succession::Succession;
 use crate::address::Span;
 use crate::loader::Prepared;
-use crate::plan::{Digest, Plan, Replacement, Value, Variable};
-use crate::refusal::{Rule, Violation};
+use crate::plan::{Digest, Plan, Replacement, Variable, fingerprint};
+use crate::refusal::Violation;
 use anyhow::Result;
 use hotfix_injector::{Address, Mapping, Module, Process};
-use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 
 /// An image that is to be attached.
 pub struct Candidate<'a> {
@@ -20,10 +21,9 @@ pub struct Candidate<'a> {
     prepared: Prepared<'a>,
     /// As in [`Loaded`].
     needs: Vec<usize>,
-    /// Where each of the image's variables is, if an earlier version has it.
-    inherited: Vec<Option<Address>>,
-    /// False if its constructors would only reset what it inherits.
-    must_construct: bool,
+    /// As in [`Loaded`].
+    hooks: u64,
+    pub succession: Succession,
 }
 
 impl<'a> Candidate<'a> {
@@ -32,7 +32,7 @@ impl<'a> Candidate<'a> {
         target: (&Process, &[Mapping]),
         module: &'a Module,
         (plan, digest): (&'a Plan, Digest),
-        name: &OsStr,
+        (name, arg): (&OsStr, Option<&OsStr>),
         ledger: &Ledger,
     ) -> Result<Self> {
         let others = || ledger.patches.iter().rev().filter(|patch| patch.name != name).map(|patch| patch.image);
@@ -41,38 +41,14 @@ impl<'a> Candidate<'a> {
         let prepared = Prepared::new(target, module, &plan.image, &name, &exports)?;
         let used = prepared.used_exports();
         let needs = others().filter(|&index| ledger.images[index].exports.iter().any(|(_, at)| used.contains(at)));
-        let (needs, inherited) = (needs.collect(), vec![None; plan.image.variables.len()]);
-        Ok(Self { module, plan, digest, name, prepared, needs, inherited, must_construct: true })
+        let hooks = fingerprint(&[&plan.image.hooks.to_le_bytes(), arg.unwrap_or_default().as_bytes()].concat());
+        let (needs, succession) = (needs.collect(), Succession::none(&plan.image));
+        Ok(Self { module, plan, digest, name, prepared, needs, hooks, succession })
     }
 
-    /// Takes over the variables of the version that it replaces.
-    pub fn inherit(&mut self, earlier: &Loaded) -> Vec<Violation> {
-        let kept: HashMap<_, _> = earlier.variables.iter().map(|kept| (kept.identity, kept)).collect();
-        let mut violations = Vec::new();
-        for (variable, inherited) in self.plan.image.variables.iter().zip(&mut self.inherited) {
-            let Some(kept) = kept.get(&variable.identity) else { continue };
-            *inherited = Some(kept.at);
-            violations.extend((kept.layout != variable.layout).then(|| retyped(&variable.name)));
-        }
-        let (old, new): (Vec<_>, Vec<_>) = self.constructed().into_iter().partition(|&it| self.inherited[it].is_some());
-        self.must_construct = old.is_empty();
-        let name = |&index: &usize| self.plan.image.variables[index].name.as_str();
-        violations.extend(old.first().zip(new.first()).map(|(old, new)| merged(name(old), name(new))));
-        violations
-    }
-
-    /// The variables that the constructors name; or all, if they leave the work to other functions.
-    fn constructed(&self) -> Vec<usize> {
-        let image = &self.plan.image;
-        let spans = image.functions.iter().map(|function| function.span);
-        let spans: Vec<_> = spans.filter(|span| image.constructors.iter().any(|&it| span.contains(it))).collect();
-        let fixups = image.fixups.iter().filter(|fixup| spans.iter().any(|span| span.contains(fixup.at)));
-        let named = fixups.filter_map(|fixup| match fixup.value {
-            Value::Variable(index) => Some(index as usize).filter(|&index| index < image.variables.len()),
-            _ => None,
-        });
-        let named: Vec<_> = named.collect();
-        if named.is_empty() && !spans.is_empty() { (0..image.variables.len()).collect() } else { named }
+    /// Takes over from the version that it replaces.
+    pub fn succeed(&mut self, earlier: &Loaded, violations: &mut Vec<Violation>) {
+        self.succession = Succession::new(earlier, &self.plan.image, self.hooks, violations);
     }
 
     /// Its entry in the ledger, if it is mapped with this bias.
@@ -83,8 +59,9 @@ impl<'a> Candidate<'a> {
             let assumes = assumes.iter().map(|callee| module.bias + callee.0).collect();
             (module.bias + original.body.start.0, Body { code: bias + entry.0, assumes })
         };
-        let kept = |(&Variable { identity, layout, span, .. }, inherited): (&Variable, &Option<Address>)| Kept {
+        let kept = |(&Variable { identity, file, layout, span, .. }, inherited): (&Variable, &Option<Address>)| Kept {
             identity,
+            file,
             layout,
             at: inherited.unwrap_or(place(span).start),
         };
@@ -96,8 +73,11 @@ impl<'a> Candidate<'a> {
             eh_frame: place(image.eh_frame),
             bundled_eh_frames: image.bundled_eh_frames.iter().copied().map(place).collect(),
             bodies: self.plan.replacements.iter().map(body).collect(),
-            variables: image.variables.iter().zip(&self.inherited).map(kept).collect(),
-            readiness: if self.must_construct { Readiness::Linked } else { Readiness::Constructed },
+            variables: image.variables.iter().zip(&self.succession.inherited).map(kept).collect(),
+            premises: image.premises.iter().map(|premise| (premise.identity, premise.digest)).collect(),
+            bindings: self.prepared.bindings,
+            hooks: self.hooks,
+            readiness: if self.succession.is_constructed { Readiness::Constructed } else { Readiness::Linked },
             is_hooked: false,
             on_detach: image.on_detach.map(|hook| bias + hook.0),
             folder: self.prepared.unpacked_folder(),
@@ -109,7 +89,12 @@ impl<'a> Candidate<'a> {
     fn is_loaded_as(&self, image: &Loaded) -> bool {
         (image.digest, image.module, &image.needs) == (self.digest, self.module.range.start, &self.needs)
             && image.readiness != Readiness::Spoiled
-            && image.variables.iter().zip(&self.inherited).all(|(kept, wanted)| wanted.is_none_or(|at| at == kept.at))
+            && image.bindings == self.prepared.bindings
+            && image
+                .variables
+                .iter()
+                .zip(&self.succession.inherited)
+                .all(|(kept, wanted)| wanted.is_none_or(|at| at == kept.at))
     }
 }
 
@@ -139,23 +124,12 @@ impl Session<'_> {
             self.ledger_mut().images[index].readiness = Readiness::Constructed;
             self.commit()?;
         }
-        if !is_hooked {
+        if !is_hooked && !candidate.succession.takes_hooks {
             candidate.prepared.on_attach(self.tracer, bias, arg, self.timeout)?;
-            self.ledger_mut().images[index].is_hooked = true;
+            let image = &mut self.ledger_mut().images[index];
+            (image.is_hooked, image.hooks) = (true, candidate.hooks);
             self.commit()?;
         }
         Ok(())
     }
-}
-
-fn retyped(name: &str) -> Violation {
-    Violation::new(Rule::VariableType, name, format!("changes the type of `{name}`, which its earlier version added"))
-        .because("The variable keeps its value from one version to the next, and this one would misread it.")
-        .advise("Give the variable a new name, or detach the earlier version first.")
-}
-
-fn merged(old: &str, new: &str) -> Violation {
-    Violation::new(Rule::Constructor, new, format!("constructs the new `{new}` together with `{old}`"))
-        .because(format!("`{old}` comes from the earlier version and keeps its value, so that code cannot run again."))
-        .advise(format!("Make `{new}` a static inside a function."))
 }

@@ -137,6 +137,12 @@ pub struct Loaded {
     /// By the entry of the function that each replaces.
     pub bodies: BTreeMap<Address, Body>,
     pub variables: Vec<Kept>,
+    /// The identity and digest of each [`crate::plan::Premise`].
+    pub premises: Vec<(u64, u64)>,
+    /// A fingerprint of the addresses outside it that it is bound to. They move when a library is loaded again.
+    pub bindings: u64,
+    /// A fingerprint of its hooks, and of the argument that `hotfix_on_attach` was last given.
+    pub hooks: u64,
     pub readiness: Readiness,
     /// Whether its `hotfix_on_attach` has had its turn, and `on_detach` has not.
     pub is_hooked: bool,
@@ -160,6 +166,7 @@ pub struct Body {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Kept {
     pub identity: Digest,
+    pub file: Option<u64>,
     pub layout: Digest,
     pub at: Address,
 }
@@ -193,6 +200,8 @@ pub struct Change {
     pub patches: Vec<Patch>,
     /// The functions whose code changes.
     pub gated: BTreeSet<Address>,
+    /// An image whose hooks have had their turn, and the one that takes that over.
+    pub handover: Option<[usize; 2]>,
 }
 
 impl Ledger {
@@ -207,7 +216,8 @@ impl Ledger {
         }
         let gated = self.change.iter().flat_map(|change| &change.gated);
         ensure!(gated.chain(&self.unsettled).all(is_known), "a change names what is not there");
-        let mut needs = self.images.iter().flat_map(|image| &image.needs);
+        let handed = self.change.iter().flat_map(|change| change.handover.iter().flatten());
+        let mut needs = self.images.iter().flat_map(|image| &image.needs).chain(handed);
         ensure!(needs.all(|&need| need < self.images.len()), "an image needs one that is not there");
         for redirect in self.redirects.values() {
             let is_sound = |it: &Splice| (1..=8).contains(&it.original.len()) && it.jump.len() == it.original.len();

@@ -2,7 +2,7 @@
 //!
 //! | layer | files |
 //! |---|---|
-//! | commands | `attach`, `detach`, `status`, with `stack` for the rules and `image` for a patch's memory |
+//! | commands | `attach`, `detach`, `status`, with `stack` and `succession` for the rules and `image` for a patch's memory |
 //! | the switch | `switch`, `drain`, `records`, `old_code`, `lookout` |
 //! | redirecting, shared with probes | `redirect`, `reroute`, `store`, `stop_all`, `x86` |
 //! | the journal | `session`, `journal`, `ledger`, `heap`, `agent` |
@@ -30,6 +30,7 @@ mod status;
 mod stop_all;
 mod store;
 mod straggler;
+mod succession;
 mod switch;
 mod x86;
 

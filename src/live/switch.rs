@@ -14,7 +14,7 @@ impl<'t> Session<'t> {
     /// nothing but its own failure can prevent that any more.
     pub(super) fn switch_to(
         &mut self,
-        patches: Vec<Patch>,
+        (patches, handover): (Vec<Patch>, Option<[usize; 2]>),
         allow_active: bool,
         last_step: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
@@ -24,7 +24,7 @@ impl<'t> Session<'t> {
         let gated = ledger.differences(&ledger.patches, &patches);
         let must_drain = !allow_active && !gated.is_empty();
         ledger.unsettled.extend(&gated);
-        ledger.change = Some(Change { patches, gated });
+        ledger.change = Some(Change { patches, gated, handover });
         self.commit()?;
 
         let prepared = self.open_gates(must_drain).and_then(|drain| {
@@ -108,6 +108,10 @@ impl<'t> Session<'t> {
         let ledger = self.ledger_mut();
         if let Some(change) = ledger.change.take() {
             ledger.patches = change.patches;
+            if let Some([from, to]) = change.handover {
+                ledger.images[to].is_hooked = std::mem::take(&mut ledger.images[from].is_hooked);
+                ledger.images[to].hooks = ledger.images[from].hooks;
+            }
         }
         self.commit()?;
         self.close_gates()

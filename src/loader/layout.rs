@@ -31,6 +31,7 @@ impl<'a> Layout<'a> {
                 _ => segments.push(segment),
             }
         }
+        ensure!(image.alignment == 0 || image.alignment.is_power_of_two(), "the patch's alignment is damaged");
         Ok(Self { image, segments, scratch })
     }
 
@@ -49,9 +50,11 @@ impl<'a> Layout<'a> {
         let mut tries = 0..8;
         loop {
             let mappings = if tries.start == 0 { tracer.known_mappings()? } else { tracer.mappings()? };
-            let start = free_near(&mappings, &near, self.span().len())
+            let slack = self.image.alignment.saturating_sub(PAGE);
+            let start = free_near(&mappings, &near, self.span().len().saturating_add(slack))
                 .context("the process has no room for the patch within 2 GiB of the code that it fixes")?;
-            let bias = start - self.span().start.0;
+            let bias = (start - self.span().start.0 + slack).align_down(PAGE + slack);
+            let start = bias + self.span().start.0;
             let regions: Vec<_> = self.segments.iter().map(|segment| region(bias, segment)).collect();
             // Profilers know a mapping by its name alone, and versions of a patch have one label.
             match tracer.map(&format!("{label}@{:x}", start.0), &regions) {

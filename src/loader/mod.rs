@@ -17,13 +17,13 @@ pub use unpack::remove_unpacked;
 pub use unwinder::{register_late, unwinder_in};
 
 use crate::address::FileAddress;
-use crate::plan::{Image, Value};
+use crate::plan::{Image, Value, fingerprint};
 use anyhow::{Context, Result, ensure};
 use hotfix_injector::{Address, Mapping, Module, Process, Protection, Region, Script, Tracer, fail_point};
 use imports::Imports;
 use layout::Layout;
 use runtime::Runtime;
-use scope::Scope;
+use scope::{Lifetime, Scope};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
@@ -36,6 +36,8 @@ pub struct Prepared<'a> {
     scope: Scope,
     imports: Imports<'a>,
     layout: Layout<'a>,
+    /// Changes when the module, or a library that it needs, has been loaded again at another address.
+    pub bindings: u64,
 }
 
 impl<'a> Prepared<'a> {
@@ -51,7 +53,11 @@ impl<'a> Prepared<'a> {
         let scope = Scope::new(process, &process.modules_in(mappings)?, module);
         let imports = Imports::check(&scope, image, patch, exports)?;
         Unwinders::find(&scope, module, image).map_err(|violation| violation.refuse(patch))?;
-        Ok(Self { module, image, scope, imports, layout: Layout::new(image)? })
+        let lasting = scope.members.iter().filter(|member| member.lifetime == Lifetime::Home);
+        let tls_id = scope.tls_id(module).filter(|_| image.fixups.iter().any(|it| it.value == Value::ModuleTlsId));
+        let places = lasting.map(|member| member.module().bias.0).chain(tls_id).flat_map(u64::to_le_bytes);
+        let bindings = fingerprint(&Vec::from_iter(places));
+        Ok(Self { module, image, scope, imports, layout: Layout::new(image)?, bindings })
     }
 
     /// The addresses of the exports that the image uses. Their patches must outlast it.

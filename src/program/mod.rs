@@ -206,6 +206,13 @@ impl<'a> Program<'a> {
         Span { start, end: next.map_or(limit, |&next| next.min(limit)) }
     }
 
+    /// The extent that holds `address`.
+    pub fn piece_at(&self, address: FileAddress) -> Span {
+        let limit = self.region(address).map_or(address, |(section, _)| section.start);
+        let last = self.boundaries[..self.boundaries.up_to(address)].last();
+        self.extent(last.map_or(limit, |&last| last.max(limit)))
+    }
+
     /// Every place in constant data that code or data names.
     pub fn constant_starts(&self) -> impl Iterator<Item = FileAddress> {
         self.boundaries.iter().copied()

@@ -21,7 +21,7 @@ mod table;
 mod values;
 mod vtables;
 
-pub use digest::layout_digest;
+pub use digest::{added_records, enumerators_of, layout_digest};
 pub use model::{Array, Enumeration, Kind, Parameter, Scalar, ScalarClass, Signature, Type};
 pub use record::{Field, Layout, Record, Role, Variant};
 

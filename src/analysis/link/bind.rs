@@ -24,7 +24,6 @@ pub struct Bindings {
     /// The old item for each of the patch's imports that was looked up.
     private: FxHashMap<u32, Option<Id>>,
     variables: FxHashMap<Id, u32>,
-    identities: FxHashSet<plan::Digest>,
 }
 
 impl Bindings {
@@ -50,7 +49,6 @@ impl Bindings {
             copies: old.ids().filter_map(copy).collect(),
             private: FxHashMap::default(),
             variables: FxHashMap::default(),
-            identities: FxHashSet::default(),
         }
     }
 }
@@ -101,13 +99,14 @@ impl Linker<'_, '_, '_> {
         let (new, span) = (self.new, self.new[id].span);
         let entity = new.entity(id)?;
         let scope = entity.as_ref().map(|entity| entity.qualified_name()).unwrap_or_default();
-        let mut identity = plan::digest([scope.as_bytes(), names::stem(new[id].symbol(), false).as_bytes()]);
-        while !self.bindings.identities.insert(identity) {
-            identity = plan::digest([&identity[..], new.source_file(id)?.as_bytes()]);
-        }
+        let identity = plan::digest([scope.as_bytes(), names::stem(new[id].symbol(), false).as_bytes()]);
+        let home = new[id].symbols.first().map(|symbol| symbol.file);
+        let home =
+            home.filter(|file| !file.is_empty() && !new.is_rust(None) && self.old.symbols.files().contains(file));
+        let file = home.map(|file| plan::fingerprint(file.as_bytes()));
         let layout = entity.map(|entity| new.ask(|debug| types::layout_digest(debug, &entity))).transpose()?;
         let layout = plan::digest([&layout.unwrap_or_default()[..], &span.len().to_le_bytes()]);
-        Ok(Variable { name: new[id].name(), identity, layout, span })
+        Ok(Variable { name: new[id].name(), identity, file, layout, is_constructed: false, span })
     }
 
     /// The address that the module's own code has for old item `id`.

@@ -25,6 +25,9 @@ impl Linker<'_, '_, '_> {
             }
             return self.take(Some(function), reference.item, address);
         }
+        if let Some(end) = self.table_end(function, reference)? {
+            return Ok(end);
+        }
         let (readings, chosen) = self.choose(function, reference)?;
         match chosen {
             Some(None) => match self.old_string(function, reference) {
@@ -37,11 +40,12 @@ impl Linker<'_, '_, '_> {
     }
 
     fn choose(&self, function: Id, reference: &Reference) -> Result<(Vec<Reading>, Option<Reading>)> {
-        let readings = self.readings(reference.address)?;
+        let evidence = self.new.evidence(function, reference);
+        let readings = self.readings(reference.address, evidence)?;
         let chosen = match readings[..] {
             [] => Some(None),
             [only] => Some(only),
-            _ => self.decide(function, reference, &readings),
+            _ => self.decide(function, reference, evidence, &readings),
         };
         Ok((readings, chosen))
     }
@@ -76,7 +80,7 @@ impl Linker<'_, '_, '_> {
     /// The address that a pointer in `holder` holds.
     pub(super) fn address_in_data(&mut self, holder: Span, address: FileAddress) -> Result<Location> {
         let new = self.new;
-        let readings = self.readings(address)?;
+        let readings = self.readings(address, Evidence::None)?;
         // A pair of pointers to an array's start and end is all the evidence that data can give.
         let is_pointed_to =
             |id: Id| new.words(holder).iter().any(|word| word.pointer == Pointer::Address(new[id].span.start));
@@ -98,7 +102,7 @@ impl Linker<'_, '_, '_> {
 
     /// Among copies every reading is right, as long as each is there.
     pub(super) fn reach_own_neighbours(&mut self, address: FileAddress) -> Result<()> {
-        for id in edges::neighbours(self.new, address) {
+        for id in edges::neighbours(self.new, address, Evidence::None) {
             let is_own = self.new[id].class == Class::Constant && self.bound(id).is_none();
             if is_own
                 && !self.reached.contains(&id)
@@ -113,7 +117,7 @@ impl Linker<'_, '_, '_> {
     }
 
     /// What holds `address`, if anything does, and then the neighbours that would put it elsewhere.
-    fn readings(&self, address: FileAddress) -> Result<Vec<Reading>> {
+    fn readings(&self, address: FileAddress, evidence: Evidence) -> Result<Vec<Reading>> {
         let new = self.new;
         let holder = new.item_at(address);
         let is_held = holder.is_some() || new.constant_at(new.resolve(address)).is_some();
@@ -121,7 +125,7 @@ impl Linker<'_, '_, '_> {
         if holder.is_some_and(|id| new[id].class == Class::Code) {
             return Ok(readings);
         }
-        for id in edges::neighbours(new, address) {
+        for id in edges::neighbours(new, address, evidence) {
             let is_own_variable = new[id].class == Class::Variable && self.bound(id).is_none();
             let is_elsewhere =
                 readings.iter().all(|&other| self.in_module(other, address) != self.in_module(Some(id), address));
@@ -143,9 +147,8 @@ impl Linker<'_, '_, '_> {
         self.new.c_string(span.start).is_some_and(|string| string.len() as u64 == span.len() && is_text(string))
     }
 
-    fn decide(&self, function: Id, reference: &Reference, readings: &[Reading]) -> Option<Reading> {
+    fn decide(&self, function: Id, reference: &Reference, evidence: Evidence, readings: &[Reading]) -> Option<Reading> {
         let (old, new, address) = (self.old, self.new, reference.address);
-        let evidence = new.evidence(function, reference);
         if let Evidence::Offset(offset) = evidence {
             let used = edges::used_item(new, address, evidence);
             if readings.contains(&used) && (used.is_some() || offset >= 0) {

@@ -2,11 +2,12 @@
 
 use super::Location;
 use crate::address::{FileAddress, Span};
-use crate::elf::{Binary, Form};
+use crate::elf::{Binary, Form, Section};
 use crate::plan::{Access, Chunk, Field, Fixup, Function, Image, Import, Segment, Value};
 use crate::program::Program;
 use anyhow::{Context, Result, ensure};
 use goblin::elf::program_header::PT_LOAD;
+use goblin::elf::section_header::SHF_ALLOC;
 use hotfix_injector::PAGE;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -101,6 +102,10 @@ impl Builder {
             touches
         });
         let mut plan = self.plan;
+        let has_variable = |section: &&Section| plan.variables.iter().any(|it| section.span().contains(it.span.start));
+        let alignments = patch.binary.sections().iter().filter(|section| section.has(SHF_ALLOC)).filter(has_variable);
+        let alignments = alignments.map(|section| section.header.sh_addralign).filter(|&alignment| alignment > PAGE);
+        plan.alignment = alignments.max().unwrap_or(0);
         for load in patch.binary.segments().iter().filter(|segment| segment.p_type == PT_LOAD) {
             let whole = Span::new(FileAddress(load.p_vaddr), load.p_memsz);
             let mut inside = self.copied.iter().filter(|span| whole.contains(span.start));

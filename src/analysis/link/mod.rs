@@ -5,9 +5,9 @@
 
 mod annex;
 mod bind;
+mod constants;
 mod edge;
 mod image;
-mod strings;
 mod thunk;
 mod tls;
 mod unwind;
@@ -15,9 +15,9 @@ mod unwind;
 pub use bind::ambiguous;
 
 use super::select::Selection;
-use super::{Findings, Study, initialisers};
+use super::{Findings, Study, initialisers, sections};
 use crate::address::{FileAddress, Span};
-use crate::elf::Form;
+use crate::elf::{Form, Section};
 use crate::plan::{Image, Value};
 use crate::program::{Class, Id, Pointer, Program, Reference, Route, Target, Word, names};
 use crate::refusal::{Rule, Violation};
@@ -74,7 +74,8 @@ struct Linker<'s, 'p, 'a> {
     findings: &'s mut Findings,
     image: Builder,
     bindings: bind::Bindings,
-    strings: strings::Strings<'a>,
+    constants: constants::Constants<'a>,
+    arrays: Vec<(&'p Section, Span)>,
     frames: Vec<unwind::Pending>,
     reached: FxHashSet<Id>,
     /// Items, and unnamed constants, that are yet to be copied.
@@ -103,7 +104,8 @@ pub fn link(study: &Study, selection: &Selection, findings: &mut Findings) -> Re
         findings,
         image: Builder::new(study.new.binary),
         bindings: bind::Bindings::new(study.old),
-        strings: strings::Strings::default(),
+        constants: constants::Constants::default(),
+        arrays: sections::gathered(study.old, study.new),
         frames: Vec::new(),
         reached: FxHashSet::default(),
         work: Vec::new(),
@@ -221,7 +223,10 @@ impl Linker<'_, '_, '_> {
 
     fn copy_reference(&mut self, function: Id, reference: &Reference) -> Result<()> {
         let target = self.new.target(reference);
+        let array_end = sections::end_of(self.new, &self.arrays, function, target).map(Value::Module);
         let location = match (reference.route, target) {
+            (Route::Slot, _) if let Some(end) = array_end => self.image.slot(&[end.into()]),
+            (Route::Direct, _) if let Some(end) = array_end => end.into(),
             (Route::Slot, Target::ThreadLocal(model, variable)) => self.thread_local_slot(model, variable)?,
             (Route::Slot, _) => {
                 let value = self.pointer_to(target)?;

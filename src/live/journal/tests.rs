@@ -10,11 +10,11 @@ use std::mem::offset_of;
 const STORED: &str = "\
     03020304000203040102030402012b2c2d2e2f30310132016c330101016605010607080109010a0b01010c010d010e010f10111213140001\
     151601171801190101031a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1b1c0101671d1e1f200121220101\
-    2301240125252525252525252525252525252525252525252525252525252525252525252626262626262626262626262626262626262626\
-    26262626262626262626262627000101280101680101692901021a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a\
-    1a1a1b1c0101671d1e1f20012122010123012400010101280101680101692901021a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a\
-    1a1a1a1a1a1a1a1a1a1b1c0101671d1e1f20012122010123012400020101280101680101692901020100016a0001012a016b01010100016a\
-    0101012a016b0101010134353637380139013a013b3c3d";
+    230124012525252525252525252525252525252525252525252525252525252525252525013e262626262626262626262626262626262626\
+    262626262626262626262626262627013f404142000101280101680101692901021a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a\
+    1a1a1a1a1a1a1a1a1a1b1c0101671d1e1f20012122010123012400013f404142010101280101680101692901021a1a1a1a1a1a1a1a1a1a1a\
+    1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1a1b1c0101671d1e1f20012122010123012400013f404142020101280101680101692901\
+    020100016a0001012a016b01010100016a0101012a016b0101010100010134353637380139013a013b3c3d";
 
 /// Has every field and variant, with a different value wherever two could be mistaken for each other.
 fn sample() -> Ledger {
@@ -46,7 +46,10 @@ fn sample() -> Ledger {
         eh_frame: A(31)..A(32),
         bundled_eh_frames: vec![A(33)..A(34)],
         bodies: [(entry, Body { code: A(35), assumes: vec![A(36)] })].into(),
-        variables: vec![Kept { identity: [37; 32], layout: [38; 32], at: A(39) }],
+        variables: vec![Kept { identity: [37; 32], file: Some(62), layout: [38; 32], at: A(39) }],
+        premises: vec![(63, 64)],
+        bindings: 65,
+        hooks: 66,
         readiness: Readiness::Linked,
         is_hooked: true,
         on_detach: Some(A(40)),
@@ -66,7 +69,7 @@ fn sample() -> Ledger {
         unsettled: [entry].into(),
         images: vec![image.clone(), bare(Readiness::Constructed), bare(Readiness::Spoiled)],
         patches: vec![patch(0)],
-        change: Some(Change { patches: vec![patch(1)], gated: [entry].into() }),
+        change: Some(Change { patches: vec![patch(1)], gated: [entry].into(), handover: Some([0, 1]) }),
         probe_code: vec![(A(52)..A(53), A(54)..A(55))],
         probing: Probing {
             checksum: 56,

@@ -4,6 +4,7 @@ use super::{decode, jump_target};
 use anyhow::Result;
 use hotfix_injector::Address;
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
+use std::collections::HashSet;
 use std::ops::Range;
 
 /// The target, as a survey needs to see it.
@@ -33,11 +34,18 @@ impl Survey {
         let mut next = 0;
         while let Some(span) = survey.spans.get(next).cloned() {
             let instructions: Vec<_> = decode(&memory.pristine(span.clone())?, span.start).collect();
+            let landings: HashSet<_> = instructions.iter().filter_map(jump_target).collect();
             for (index, instruction) in instructions.iter().enumerate() {
                 if let Some(target) = jump_target(instruction) {
                     linkage.extend(survey.follow(target, memory));
                 } else if instruction.flow_control() == FlowControl::IndirectBranch {
-                    survey.follow_pointer(instruction, &instructions[..index], memory);
+                    // Only what must have run just before the jump tells what its register holds.
+                    let joins = |it: &Instruction| landings.contains(&Address(it.next_ip()));
+                    let ends = |it: &Instruction| {
+                        !matches!(it.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch)
+                    };
+                    let earlier = instructions[..index].rsplit(|it| joins(it) || ends(it)).next().unwrap_or_default();
+                    survey.follow_pointer(instruction, earlier, memory);
                 }
             }
             next += 1;
