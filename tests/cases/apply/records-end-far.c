@@ -11,14 +11,10 @@ char added[64];
 #endif
 char other[4096];
 
+static __attribute__((noipa)) long add(long *to, long x) { return *to += x; }
+
 long answer(long x) {
     long sum = 0;
-    for (int i = 0; i < 4; i++) {
-        sum += records[i].hits += x;
-        __asm__ volatile("" ::: "memory");
-    }
-#if FIX
-    sum += 10;
-#endif
-    return sum;
+    for (int i = 0; i < 4; i++) sum += add(&records[i].hits, x);
+    return sum + 10 * FIX;
 }
