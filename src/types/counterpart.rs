@@ -160,7 +160,9 @@ pub(super) fn closest<'a>(graph: &mut Graph<'a>, candidates: &[Type<'a>], new: T
     let is_enum = |ty: Type| ty.kind().map(|kind| matches!(kind, Kind::Enum(_)));
     let mut alike = Vec::new();
     for &candidate in candidates {
-        if is_enum(candidate)? == is_enum(new)? {
+        // rustc describes an enum as a struct once a variant has data.
+        if is_enum(candidate)? == is_enum(new)? || new.bare()?.map(Node::language).transpose()? == Some(Language::Rust)
+        {
             alike.push((candidates.len() > 1 && same_file(candidate, new)?, candidate));
         }
     }

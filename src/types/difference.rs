@@ -2,7 +2,6 @@
 
 use super::graph::{Graph, Link, Via};
 use super::model::{Kind, Type};
-use super::private::is_suspended_state;
 use super::record::{Field, Layout, Record, Role, template_arguments};
 use super::table::{Cell, Fate, changed_row, match_names, side_by_side};
 use super::values::{of_enums, of_variants};
@@ -27,6 +26,8 @@ pub(super) struct Difference {
 pub(super) enum Aspect {
     Fields,
     Values,
+    /// A Rust enum keeps its variants, and has more.
+    Variants,
     Vtable,
     Signature,
 }
@@ -54,8 +55,21 @@ impl<'a> Graph<'a> {
             (Kind::Record(old), Kind::Record(new)) => self.of_records(old, new, links),
             (Kind::Enum(old), Kind::Enum(new)) => of_enums(old, new),
             (Kind::Function(old), Kind::Function(new)) => self.of_functions(old, new, links),
-            _ => Ok(None),
+            _ => self.of_others(old, new, links),
         }
+    }
+
+    /// Types that only their name pairs, such as a Rust enum that had no data and has some now.
+    fn of_others(&mut self, old: Type<'a>, new: Type<'a>, links: &mut Vec<Link<'a>>) -> Result<Option<Difference>> {
+        if self.agree(old, Via::new("", new), links)? {
+            return Ok(None);
+        }
+        let describe = |ty: Type| -> Result<String> {
+            let variants = if let Kind::Record(record) = ty.kind()? { record.layout()?.variants.len() } else { 0 };
+            Ok(format!("{}{}", Type(ty.bare()?), if variants > 0 { " with data" } else { "" }))
+        };
+        let row = Row { key: "type".into(), running: describe(old)?, patch: describe(new)?, note: "changed".into() };
+        Ok(Some(Difference::new(Aspect::Fields, Comparison { key: String::new(), rows: vec![row] })))
     }
 
     fn of_records(
@@ -71,7 +85,7 @@ impl<'a> Graph<'a> {
             None => self.of_vtables(&was, &is, links)?,
         };
         let arguments = self.of_arguments(holder_of_arguments(old, &was)?, holder_of_arguments(new, &is)?, links)?;
-        let variants = of_variants(&was.variants, &is.variants, is_suspended_state(new.0));
+        let variants = of_variants(&was.variants, &is.variants);
         Ok(match fields {
             Some(moved) if moved.only_moves => {
                 vtable.or(arguments).or(variants.filter(|_| moved.bytes.is_empty())).or(Some(moved))
@@ -86,14 +100,10 @@ impl<'a> Graph<'a> {
         (new, is): (Record<'a>, &Layout<'a>),
         links: &mut Vec<Link<'a>>,
     ) -> Result<Option<Difference>> {
-        let old_variants: FxHashSet<_> = was.variants.iter().map(|variant| variant.name).collect();
         let unions = was.fields.iter().filter(|field| field.role == Role::Alternative).map(|field| field.bit_offset);
         let unions: FxHashSet<_> = unions.collect();
-        // No existing object is using an alternative or a variant that the patch brings.
-        let is_unused = |part: &Part| match part.variant {
-            "" => part.field.role == Role::Alternative && unions.contains(&part.field.bit_offset),
-            variant => !old_variants.contains(variant),
-        };
+        // No existing object is using an alternative that the patch brings.
+        let is_unused = |part: &Part| part.field.role == Role::Alternative && unions.contains(&part.field.bit_offset);
         let (was, is) = (parts(was)?, parts(is)?);
         let names = |parts: &[Part<'a>]| parts.iter().map(|part| (part.variant, part.field.name)).collect::<Vec<_>>();
         let mut fates = Vec::new();

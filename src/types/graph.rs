@@ -119,7 +119,7 @@ impl<'a> Graph<'a> {
         Ok(agrees)
     }
 
-    /// Both must be records, enums or functions.
+    /// Neither may be `void`.
     pub fn pair(&mut self, old: Type<'a>, new: Type<'a>) -> Result<PairId> {
         let key = old.bare()?.zip(new.bare()?).expect("neither type is void");
         Ok(*self.ids.entry(key).or_insert_with(|| {

@@ -214,7 +214,12 @@ fn wording(ty: Option<Node>, aspect: Aspect) -> Result<[&'static str; 3]> {
         Aspect::Values => [
             "the values of",
             "would misread the values that the process already holds",
-            "Keep the old values and add new ones after them",
+            "Keep the old values and, in C and C++, add new ones after them",
+        ],
+        Aspect::Variants => [
+            "the variants of",
+            "could leave a value on which old code, still running or back after a detach, has undefined behaviour",
+            "Keep the variants and tell the new case apart in another way",
         ],
         Aspect::Vtable => [
             "the virtual functions of",

@@ -4,6 +4,7 @@ use super::difference::{Aspect, Difference};
 use super::model::Enumeration;
 use super::record::Variant;
 use super::table::{Cell, Fate, changed_row, match_names, side_by_side};
+use crate::dwarf::Language;
 use crate::refusal::Comparison;
 use anyhow::Result;
 use rustc_hash::FxHashSet;
@@ -14,6 +15,9 @@ pub(super) fn of_enums(old: Enumeration, new: Enumeration) -> Result<Option<Diff
     }
     let (was, is) = (values(old)?, values(new)?);
     let size = changed_row("size", old.scalar()?.size, new.scalar()?.size);
+    if size.is_none() && new.0.language()? == Language::Rust {
+        return Ok(of_discriminants(&was, &is));
+    }
     // `enum class Name : int;` has a size and no values.
     let (mut comparison, agrees) = match is.is_empty() {
         true => (Comparison { key: "value".into(), rows: Vec::new() }, true),
@@ -24,14 +28,20 @@ pub(super) fn of_enums(old: Enumeration, new: Enumeration) -> Result<Option<Diff
     Ok((!agrees).then(|| Difference::new(Aspect::Values, comparison)))
 }
 
-/// A suspended future's variant is the `await` at which it stands, so none may come or go.
-pub(super) fn of_variants(old: &[Variant], new: &[Variant], is_future: bool) -> Option<Difference> {
+pub(super) fn of_variants(old: &[Variant], new: &[Variant]) -> Option<Difference> {
     fn values<'a>(variants: &[Variant<'a>]) -> Vec<(&'a str, Option<i128>)> {
         variants.iter().map(|variant| (variant.name, variant.discriminant)).collect()
     }
-    let has_other_states = is_future && old.len() != new.len();
-    let (comparison, agrees) = of_values(&values(old), &values(new), has_other_states);
-    (!agrees || has_other_states).then(|| Difference::new(Aspect::Values, comparison))
+    of_discriminants(&values(old), &values(new))
+}
+
+/// No variant may be appended, as an enumerator may: rustc's code takes any value that it does not know for impossible.
+fn of_discriminants(old: &[(&str, Option<i128>)], new: &[(&str, Option<i128>)]) -> Option<Difference> {
+    let has_others = old.len() != new.len();
+    match of_values(old, new, has_others) {
+        (comparison, false) => Some(Difference::new(Aspect::Values, comparison)),
+        (comparison, true) => has_others.then(|| Difference::new(Aspect::Variants, comparison)),
+    }
 }
 
 /// They agree if every old name keeps its value, or hands it to a new name. The table is filled

@@ -36,6 +36,38 @@ fn is_set(state: &Option<State>) -> bool { state.is_some() }
 #[inline(never)]
 fn answer(_: i64) -> i64 { is_set(black_box(&None)).into() }
 
+//= refuse variant-appended: Reply Late
+enum Reply { Done(i64), Failed(i64), #[cfg(fix)] Late(i64) }
+#[inline(never)]
+fn value(reply: &Reply) -> i64 { match reply { Reply::Done(x) => *x + FIX, _ => 0 } }
+#[inline(never)]
+fn answer(x: i64) -> i64 { value(black_box(&Reply::Done(x))) }
+
+//= refuse plain-variant-appended: State Closed
+enum State { Idle, Open, Busy, #[cfg(fix)] Closed }
+#[inline(never)]
+fn advance(state: &mut State) {
+    #[cfg(not(fix))] { *state = State::Busy }
+    #[cfg(fix)] { *state = State::Closed }
+}
+#[inline(never)]
+fn answer(x: i64) -> i64 { let mut state = State::Idle; advance(black_box(&mut state)); state as i64 }
+
+//= refuse variant-gains-payload: Entry Cached
+enum Entry { Count(i64), Limit(i64), #[cfg(not(fix))] Empty, #[cfg(fix)] Cached(&'static i64) }
+#[inline(never)]
+fn value(entry: &Entry) -> i64 { match entry { Entry::Count(x) => *x, #[cfg(fix)] Entry::Cached(x) => **x, _ => 0 } }
+#[inline(never)]
+fn answer(x: i64) -> i64 { value(black_box(&Entry::Count(x))) }
+
+//= refuse plain-enum-gains-payload: State
+#[derive(Clone, Copy)]
+enum State { Idle, #[cfg(not(fix))] Open, #[cfg(fix)] Open(bool) }
+#[inline(never)]
+fn is_idle(data: *const ()) -> bool { let state = unsafe { &*data.cast::<State>() }; matches!(black_box(state), State::Idle) }
+#[inline(never)]
+fn answer(x: i64) -> i64 { is_idle(black_box(&raw const x).cast()).into() }
+
 //= refuse payload-grows: Reply Done
 enum Reply { Done(i32, #[cfg(fix)] i32), Failed(i64) }
 #[inline(never)]
@@ -154,8 +186,16 @@ fn answer(x: i64) -> i64 {
     tally.even + FIX
 }
 
-//= accept variant-appended
-enum Reply { Done(i64), Failed(i64), #[cfg(fix)] Late(i64) }
+//= accept variant-appended-within-a-call
+#[inline(never)]
+fn answer(x: i64) -> i64 {
+    enum Step { Add(i64), Stop, #[cfg(fix)] Double(i64) }
+    let step = black_box(if x > 0 { Step::Add(x) } else { Step::Stop });
+    match step { Step::Add(x) => x + FIX, _ => 0 }
+}
+
+//= accept variant-renamed
+enum Reply { Done(i64), #[cfg(not(fix))] Late, #[cfg(fix)] TimedOut }
 #[inline(never)]
 fn value(reply: &Reply) -> i64 { match reply { Reply::Done(x) => *x + FIX, _ => 0 } }
 #[inline(never)]
