@@ -18,6 +18,7 @@ mod rust;
 mod signatures;
 mod spell;
 mod table;
+mod untyped;
 mod values;
 mod vtables;
 

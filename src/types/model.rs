@@ -76,6 +76,11 @@ pub struct Parameter<'a> {
 
 pub(super) const TOO_DEEP: &str = "types contain each other in a cycle, or nest more than 256 deep";
 
+/// `Iterator::any`, for a test that reads DWARF.
+pub(super) fn any<T>(items: impl IntoIterator<Item = T>, mut test: impl FnMut(T) -> Result<bool>) -> Result<bool> {
+    items.into_iter().try_fold(false, |found, item| Ok(found || test(item)?))
+}
+
 impl<'a> Type<'a> {
     /// The type of a variable, member or parameter, or the result of a function.
     pub fn of(node: Node<'a>) -> Result<Self> {

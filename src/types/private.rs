@@ -2,14 +2,16 @@
 //!
 //! A call that starts in old code finishes there, so a closure or a local struct that stays within
 //! one call of the function that defines it never meets the other version of its code. It gets out
-//! by being returned, by being stored, or by having its type erased, as `dyn Fn` and
-//! `std::function` do.
+//! by being returned, by being stored, by being copied as bytes, or by having its type erased, as
+//! `dyn Fn` and `std::function` do.
 
 use super::body::Body;
-use super::model::{Kind, Signature, Type};
+use super::locals::pointee;
+use super::model::{Kind, Signature, Type, any};
 use super::record::{bare_name, is_virtual, template_arguments};
 use super::rust::environment;
 use super::spell::qualified_name;
+use super::untyped::{has_room, is_buffer, is_void_pointer};
 use crate::dwarf::{DebugInfo, Language, Node, UnitId};
 use anyhow::Result;
 use gimli::constants as dw;
@@ -24,6 +26,7 @@ struct LocalType<'a> {
     line: Option<u64>,
     /// The bare name of the function.
     owner: &'a str,
+    size: u64,
     is_closure: bool,
     is_suspended: bool,
 }
@@ -35,6 +38,8 @@ pub(super) struct Privacy<'a> {
     changed: Vec<(Node<'a>, Body<'a>)>,
     /// The bare names of the functions in that code, inlined ones included.
     owners: FxHashSet<&'a str>,
+    /// The existing variables and functions that the code uses.
+    used: Vec<Node<'a>>,
     parts: FxHashMap<Type<'a>, Rc<[LocalType<'a>]>>,
     escaping: Option<FxHashSet<LocalType<'a>>>,
     /// The functions that define a callback which takes a `void *`.
@@ -65,7 +70,12 @@ fn function_name(function: Node<'_>) -> Result<&str> {
 
 impl<'a> Privacy<'a> {
     /// `also_changed` names functions that are known to be replaced, though their code is not given.
-    pub fn new(info: &'a DebugInfo, functions: &[Node<'a>], also_changed: Option<&Self>) -> Result<Self> {
+    pub fn new(
+        info: &'a DebugInfo,
+        functions: &[Node<'a>],
+        used: Vec<Node<'a>>,
+        also_changed: Option<&Self>,
+    ) -> Result<Self> {
         let changed = functions.iter().map(|&function| Ok((function, Body::of(function)?)));
         let changed: Vec<_> = changed.collect::<Result<_>>()?;
         let names = changed.iter().flat_map(|(_, body)| &body.functions).map(|&function| function_name(function));
@@ -75,6 +85,7 @@ impl<'a> Privacy<'a> {
             info,
             changed,
             owners,
+            used,
             parts: FxHashMap::default(),
             escaping: None,
             with_callbacks: FxHashSet::default(),
@@ -95,7 +106,7 @@ impl<'a> Privacy<'a> {
             let stays = self.owners.contains(part.owner)
                 && !self.with_callbacks.contains(part.owner)
                 && !self.escaping.as_ref().is_some_and(|escaping| escaping.contains(part));
-            if stays && (part.is_closure || self.is_held_by_value(part)? && !self.is_named_outside(part)?) {
+            if stays && (part.is_closure || self.stays_in_frame(part)?) {
                 return Ok(true);
             }
         }
@@ -105,6 +116,40 @@ impl<'a> Privacy<'a> {
     /// Whether only calls that start in replaced code can reach `function` with objects of local types.
     pub fn admits_no_stray(&mut self, function: Node<'a>) -> Result<bool> {
         Ok(self.local_parts(Type::at(function))?.is_empty() || self.is_confined(Type::at(function))?)
+    }
+
+    fn stays_in_frame(&mut self, part: &LocalType<'a>) -> Result<bool> {
+        Ok(self.is_held_by_value(part)? && !self.may_be_copied(part)? && !self.is_named_outside(part)?)
+    }
+
+    /// A `memcpy` leaves no trace of its type, so any lasting memory at hand may hold what an earlier call put there.
+    fn may_be_copied(&mut self, wanted: &LocalType<'a>) -> Result<bool> {
+        let locals: Vec<_> = self.changed.iter().flat_map(|(_, body)| body.locals.iter().copied()).collect();
+        for local in locals {
+            if function_name(local.function)? != wanted.owner || self.local_parts(local.ty)?.contains(wanted) {
+                continue;
+            }
+            let points_to_room = match local.ty.kind()? {
+                Kind::Pointer(target) => has_room(target, wanted.size)?,
+                _ => false,
+            };
+            if points_to_room || is_buffer(local.ty)? {
+                return Ok(true);
+            }
+        }
+        for &used in &self.used {
+            let may_keep = match Type::at(used).kind()? {
+                Kind::Function(function) => any(Signature::of(function)?.types(), is_void_pointer)?,
+                _ => {
+                    let ty = Type::of(used)?;
+                    has_room(ty, wanted.size)? || has_room(pointee(ty)?.0, wanted.size)?
+                }
+            };
+            if may_keep {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// A pointer to a local struct may point anywhere, such as to what an earlier call left.
@@ -189,8 +234,7 @@ impl<'a> Privacy<'a> {
         let (lineage, enclosing) = (function.lineage()?, function.enclosing()?);
         // A callback for C, written inside a function, can cast its `void *` to any type in sight there.
         let owners = enclosing.iter().copied().filter(|scope| scope.tag() == dw::DW_TAG_subprogram);
-        let takes_void =
-            signature.parameters.iter().try_fold(false, |any, it| anyhow::Ok(any || is_void_pointer(it.ty)?))?;
+        let takes_void = any(signature.parameters.iter().map(|parameter| parameter.ty), is_void_pointer)?;
         for owner in owners.clone().filter(|_| takes_void) {
             self.with_callbacks.insert(function_name(owner)?);
         }
@@ -274,7 +318,15 @@ impl<'a> Privacy<'a> {
         };
         let Some(owner) = owner else { return Ok(None) };
         let (line, is_suspended) = (node.number(dw::DW_AT_decl_line), is_suspended_state(node));
-        Ok(Some(LocalType { name: qualified_name(node)?, line, owner, is_closure: is_closure(node)?, is_suspended }))
+        let size = Type::at(node).size()?.unwrap_or(0);
+        Ok(Some(LocalType {
+            name: qualified_name(node)?,
+            line,
+            owner,
+            size,
+            is_closure: is_closure(node)?,
+            is_suspended,
+        }))
     }
 
     /// Whether the Rust namespace around `node` is a changed function, rather than a module.
@@ -307,9 +359,4 @@ fn may_unerase(name: &str, signature: &Signature) -> Result<bool> {
         }
     }
     Ok(false)
-}
-
-fn is_void_pointer(ty: Type) -> Result<bool> {
-    let Kind::Pointer(target) = ty.kind()? else { return Ok(false) };
-    Ok(target.bare()?.is_none_or(|target| matches!(target.name(), Some("c_void" | "()"))))
 }

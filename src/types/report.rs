@@ -3,7 +3,7 @@
 use super::Touched;
 use super::difference::{Aspect, Difference};
 use super::graph::{PairId, Via};
-use super::model::{Signature, Type};
+use super::model::{Kind, Signature, Type};
 use super::private::{Privacy, is_closure, is_suspended_state};
 use super::reach::{Reach, Root, RootRole, Source};
 use super::record::bare_name;
@@ -30,7 +30,7 @@ pub(super) fn violations(reach: &Reach, touched: &Touched) -> Result<Vec<Violati
     let mut changed = Vec::new();
     for &pair in &reach.order {
         if let Some(difference) = &reach.graph.pairs[pair].difference
-            && !judge.is_excused(pair)?
+            && (is_renumbered(reach.graph.pairs[pair].new, difference)? || !judge.is_excused(pair)?)
         {
             changed.push((pair, difference));
         }
@@ -57,6 +57,11 @@ pub(super) fn violations(reach: &Reach, touched: &Touched) -> Result<Vec<Violati
     Ok(violations)
 }
 
+/// Even a local enum's values outlive a call in any integer.
+fn is_renumbered(ty: Type, difference: &Difference) -> Result<bool> {
+    Ok(difference.aspect == Aspect::Values && matches!(ty.kind()?, Kind::Enum(_)))
+}
+
 struct Judge<'r, 'a> {
     reach: &'r Reach<'a>,
     /// Of the old side and the new; read only once a difference is found.
@@ -74,9 +79,13 @@ impl<'a> Judge<'_, 'a> {
         if self.privacy.is_none() {
             let changed =
                 self.reach.roots.iter().filter(|root| matches!(root.role, RootRole::Replaced | RootRole::Added));
-            let new = Privacy::new(self.reach.new, &changed.clone().map(|root| root.new).collect::<Vec<_>>(), None)?;
+            let used =
+                self.reach.roots.iter().filter(|root| matches!(root.role, RootRole::Variable | RootRole::Called));
+            let new: Vec<_> = changed.clone().map(|root| root.new).collect();
+            let new = Privacy::new(self.reach.new, &new, used.clone().map(|root| root.new).collect(), None)?;
             let old: Vec<_> = changed.filter_map(|root| root.old).collect();
-            self.privacy = Some((Privacy::new(self.reach.old, &old, Some(&new))?, new));
+            let old = Privacy::new(self.reach.old, &old, used.filter_map(|root| root.old).collect(), Some(&new))?;
+            self.privacy = Some((old, new));
         }
         Ok(self.privacy.as_mut())
     }

@@ -171,6 +171,42 @@ enum state { IDLE, NEW(CONNECTING,) OPEN };
 int current;
 long answer(long x) { return x + (current == (int)(enum state)OPEN); }
 
+//= refuse local-enum-kept-in-int: phase CONNECTING
+long answer(int *kept) {
+    volatile enum phase { IDLE, NEW(CONNECTING,) OPEN } phase = *kept;
+    *kept = OPEN;
+    return phase == OPEN;
+}
+
+//= refuse local-struct-copied-from-state: totals
+char saved[16];
+long answer(long x) {
+    struct totals { OLD(long sum, calls;) NEW(long calls, sum;) } totals;
+    __builtin_memcpy(&totals, saved, sizeof totals);
+    totals.sum += x, totals.calls++;
+    __builtin_memcpy(saved, &totals, sizeof totals);
+    return totals.sum;
+}
+
+//= refuse local-struct-copied-from-a-field: totals
+struct plugin { long id; void *data; };
+long answer(struct plugin *plugin) {
+    struct totals { OLD(long sum, calls;) NEW(long calls, sum;) } totals;
+    __builtin_memcpy(&totals, plugin->data, sizeof totals);
+    totals.sum += plugin->id, totals.calls++;
+    __builtin_memcpy(plugin->data, &totals, sizeof totals);
+    return totals.sum;
+}
+
+//= refuse local-struct-copied-by-a-callee: totals
+char saved[16];
+KEEP void exchange(void *object) { char old[16]; __builtin_memcpy(old, saved, 16); __builtin_memcpy(saved, object, 16); __builtin_memcpy(object, old, 16); }
+long answer(long x) {
+    struct totals { OLD(long sum, calls;) NEW(long calls, sum;) } totals = {.sum = x};
+    exchange(&totals);
+    return totals.sum;
+}
+
 //= refuse bit-fields-swapped: flags 0.1
 struct flags { OLD(unsigned ready : 1, closed : 1;) NEW(unsigned closed : 1, ready : 1;) };
 long answer(struct flags *flags) { return flags->ready; }
@@ -233,6 +269,15 @@ long answer(long x) { OLD(struct a *p = first;) NEW(struct b *p = second;) retur
 
 //= accept struct-private-to-a-call
 long answer(long x) { volatile struct tally { NEW(long odd;) long even; } tally = {0}; tally.even = x; return tally.even + FIX; }
+
+//= accept struct-private-beside-typed-state
+struct order { long price; const char *name; };
+long calls;
+long answer(struct order *order) {
+    volatile struct tally { NEW(long odd;) long even, all; } tally = {0};
+    tally.even = order->price + calls++;
+    return tally.even + FIX;
+}
 
 //= accept static-that-clang-splits
 //: forms rebuild

@@ -68,6 +68,19 @@ fn is_idle(data: *const ()) -> bool { let state = unsafe { &*data.cast::<State>(
 #[inline(never)]
 fn answer(x: i64) -> i64 { is_idle(black_box(&raw const x).cast()).into() }
 
+//= refuse local-struct-copied-from-state: Totals
+static mut SAVED: [u8; 16] = [0; 16];
+#[inline(never)]
+fn answer(x: i64) -> i64 {
+    #[repr(C)]
+    struct Totals { #[cfg(fix)] calls: i64, sum: i64, #[cfg(not(fix))] calls: i64 }
+    let mut totals: Totals = unsafe { std::mem::transmute(SAVED) };
+    (totals.sum, totals.calls) = (totals.sum + x, totals.calls + 1);
+    let sum = black_box(&totals).sum;
+    unsafe { SAVED = std::mem::transmute(totals) };
+    sum
+}
+
 //= refuse payload-grows: Reply Done
 enum Reply { Done(i32, #[cfg(fix)] i32), Failed(i64) }
 #[inline(never)]
