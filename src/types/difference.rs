@@ -1,6 +1,7 @@
 //! How the two types of a pair differ in themselves, and in particular the fields of two records.
 
 use super::graph::{Graph, Link, Via};
+use super::instances::are_other_policies;
 use super::model::{Kind, Type};
 use super::record::{Field, Layout, Record, Role, template_arguments};
 use super::table::{Cell, Fate, changed_row, match_names, side_by_side};
@@ -163,7 +164,8 @@ impl<'a> Graph<'a> {
         // gcc leaves out some arguments, so one that a side lacks is no change.
         for (&(name, ty), index) in is.iter().zip(match_names(&names(&was), &names(&is))) {
             if let Some(index) = index.filter(|_| !name.is_empty() || was.len() == is.len())
-                && !self.agree(was[index].1, Via { through_pointer: true, ..Via::new("", ty) }, links)?
+                && (are_other_policies(was[index].1, ty)?
+                    || !self.agree(was[index].1, Via { through_pointer: true, ..Via::new("", ty) }, links)?)
             {
                 let (running, patch) = (was[index].1.to_string(), ty.to_string());
                 rows.push(Row { key: name.into(), running, patch, note: "changed".into() });

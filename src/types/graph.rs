@@ -5,6 +5,7 @@
 
 use super::counterpart;
 use super::difference::Difference;
+use super::instances::{differ_in_spelling, differ_in_values};
 use super::model::{Kind, Scalar, ScalarClass, TOO_DEEP, Type};
 use super::record::Record;
 use crate::dwarf::{MAX_DEPTH, Node};
@@ -88,8 +89,9 @@ impl<'a> Graph<'a> {
                     }
                     (old, new)
                 }
+                (Kind::Record(a), Kind::Record(b)) if differ_in_values(a, b)? => return Ok(false),
                 (Kind::Record(a), Kind::Record(b)) if !(a.is_defined() && b.is_defined()) => {
-                    let Some((old, new)) = self.resolve(a, b)? else { return Ok(true) };
+                    let Some((old, new)) = self.resolve(a, b)? else { return Ok(!differ_in_spelling(a, b)?) };
                     return self.link(old, new, via, links);
                 }
                 (Kind::Record(_), Kind::Record(_))

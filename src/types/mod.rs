@@ -7,6 +7,7 @@ mod counterpart;
 mod difference;
 mod digest;
 mod graph;
+mod instances;
 mod locals;
 mod model;
 mod numbers;

@@ -69,6 +69,22 @@ template <class T> struct List { void *items; };
 struct Book { List<OLD(int) NEW(float)> prices; };
 extern "C" long answer(Book *book) { return !book->prices.items + FIX; }
 
+//= refuse duration-unit-changed: Lease length
+#include <chrono>
+struct Lease { std::chrono::OLD(seconds) NEW(milliseconds) length; };
+extern "C" long answer(Lease *lease) { return std::chrono::milliseconds(lease->length).count(); }
+
+//= refuse enumerator-argument-changed: Road length
+enum class Unit { metres, feet };
+template <Unit unit> struct Length { long count; };
+struct Road { Length<Unit::OLD(metres) NEW(feet)> length; };
+extern "C" long answer(Road *road) { return road->length.count + FIX; }
+
+//= refuse comparator-changed: Book prices
+#include <set>
+struct Book { std::set<long, std::OLD(less) NEW(greater)<long>> prices; };
+extern "C" long answer(Book *book, long price) { return book->prices.count(price); }
+
 //= refuse scoped-enum-widens: net::State
 namespace net { enum class State : OLD(char) NEW(int) { idle, open }; }
 extern "C" long answer(net::State *state) { return long(*state) + FIX; }
@@ -173,6 +189,22 @@ extern "C" long answer(long *values, long count, long pivot) {
 extern "C" long answer(long *values, long count, long low, long high) {
     return std::count_if(values, values + count, [low NEW(, high)](long x) { return x > low NEW(&& x < high); });
 }
+
+//= accept local-container-changes-its-arguments
+//: forms unit
+#include <set>
+extern "C" long answer(void *data, long x) {
+    using Sorted = std::set<long, std::OLD(less) NEW(greater)<long>>;
+    Sorted sorted{x, data != nullptr};
+    const Sorted &view = sorted;
+    return *view.begin();
+}
+
+//= accept element-renamed
+#include <vector>
+struct OLD(Order) NEW(Purchase) { long price; };
+struct Book { std::vector<OLD(Order) NEW(Purchase)> orders; } spare;
+extern "C" long answer(Book *book) { return book->orders[0].price + FIX; }
 
 //= accept members-that-take-no-room
 struct Account {

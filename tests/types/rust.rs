@@ -68,6 +68,14 @@ fn is_idle(data: *const ()) -> bool { let state = unsafe { &*data.cast::<State>(
 #[inline(never)]
 fn answer(x: i64) -> i64 { is_idle(black_box(&raw const x).cast()).into() }
 
+//= refuse const-argument-changed: Account balance
+struct Fixed<const DIGITS: u32>(i64);
+struct Account { balance: Fixed<{ 2 + FIX as u32 }> }
+#[inline(never)]
+fn whole(account: &Account) -> i64 { account.balance.0 / 10i64.pow(2 + FIX as u32) }
+#[inline(never)]
+fn answer(x: i64) -> i64 { whole(black_box(&Account { balance: Fixed(x) })) }
+
 //= refuse local-struct-copied-from-state: Totals
 static mut SAVED: [u8; 16] = [0; 16];
 #[inline(never)]
