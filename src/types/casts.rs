@@ -10,8 +10,9 @@ use super::model::{Kind, Type};
 use super::numbers::{Numbers, may_use};
 use super::reach::{Reach, Root, RootRole};
 use super::record::{Record, Role, bare_name, template_arguments};
+use super::rewrite::Rewrite;
 use super::vtables::slots;
-use crate::dwarf::{Language, Node, UnitId};
+use crate::dwarf::{Language, UnitId};
 use anyhow::Result;
 use gimli::constants as dw;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -19,10 +20,10 @@ use std::collections::hash_map::Entry;
 
 impl<'a> Reach<'a> {
     /// rustc describes no type for a cast alone.
-    pub fn add_casts(&mut self, replaced: &[(Node<'a>, Node<'a>)], homes: &[Home<'a>]) -> Result<()> {
+    pub fn add_casts(&mut self, code: &[Rewrite<'a>]) -> Result<()> {
         let mut changed_by_unit = FxHashMap::default();
         let mut settled = FxHashSet::default();
-        for (&(old, new), &home) in replaced.iter().zip(homes).filter(|(_, home)| home.crates.is_none()) {
+        for &Rewrite { old, new, home } in code.iter().filter(|code| code.home.crates.is_none()) {
             let key = (new.source_unit()?, home);
             if let Entry::Vacant(unknown) = changed_by_unit.entry(key) {
                 unknown.insert(self.changed_types_of(key.0, home, &mut settled)?);
@@ -30,7 +31,7 @@ impl<'a> Reach<'a> {
             if changed_by_unit[&key].is_empty() {
                 continue;
             }
-            let (before, after) = (Numbers::of(old)?, Numbers::of(new)?);
+            let (before, after) = (old.map(Numbers::of).transpose()?.unwrap_or_default(), Numbers::of(new)?);
             let mut links = Vec::new();
             for &to in &changed_by_unit[&key] {
                 let pair = &self.graph.pairs[to];
@@ -40,7 +41,7 @@ impl<'a> Reach<'a> {
                     links.push(Link { to, via: Via::new("", pair.new) });
                 }
             }
-            self.roots.push(Root { links, ..Root::new(Some(old), new, RootRole::Caster) });
+            self.roots.push(Root { links, ..Root::new(old, new, RootRole::Caster) });
         }
         Ok(())
     }
@@ -79,9 +80,9 @@ impl<'a> Reach<'a> {
     /// C++ compilers describe a class only in the unit that has its vtable or constructor, so a patch
     /// of one file may use a class that it merely declares. Code that has stopped using a place in
     /// such a class for another place suggests that its header has changed.
-    pub fn find_undescribed(&mut self, replaced: &[(Node<'a>, Node<'a>)]) -> Result<()> {
+    pub fn find_undescribed(&mut self, code: &[Rewrite<'a>]) -> Result<()> {
         let mut by_unit = FxHashMap::default();
-        for &(old, new) in replaced {
+        for (old, new) in code.iter().filter_map(|code| Some((code.old?, code.new))) {
             if new.origin()?.language()? != Language::Cpp {
                 continue;
             }

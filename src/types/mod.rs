@@ -15,6 +15,7 @@ mod private;
 mod reach;
 mod record;
 mod report;
+mod rewrite;
 mod rust;
 mod signatures;
 mod spell;

@@ -4,6 +4,7 @@ use super::Touched;
 use super::counterpart::{Home, file_name};
 use super::graph::{Graph, Link, PairId, Via};
 use super::model::Type;
+use super::rewrite::{Forerunners, Rewrite};
 use crate::dwarf::{DebugInfo, Entity, Language, Node, UnitId};
 use anyhow::Result;
 use gimli::constants as dw;
@@ -28,7 +29,7 @@ pub(super) enum RootRole {
     Added,
     Called,
     Variable,
-    /// A replaced function again, for the types that it may use by a cast.
+    /// A replaced or added function again, for the types that it may use by a cast.
     Caster,
 }
 
@@ -84,9 +85,16 @@ impl<'a> Reach<'a> {
         let by_unit = replaced.iter().zip(&homes).map(|((_, new), &home)| Ok((new.source_unit()?, home)));
         let by_unit: FxHashMap<_, _> = by_unit.collect::<Result<_>>()?;
         let home_of = |new: Node| new.source_unit().map(|unit| by_unit.get(&unit).or(homes.first()).copied());
+        let rewritten = replaced.iter().zip(&homes);
+        let mut code: Vec<_> = rewritten.map(|(&(old, new), &home)| Rewrite { old: Some(old), new, home }).collect();
+        let mut forerunners = Forerunners::default();
         for added in &touched.added {
             let added = new.node(added.die)?;
-            reach.add_root(None, added, RootRole::Added, home_of(added)?)?;
+            let home = home_of(added)?;
+            reach.add_root(None, added, RootRole::Added, home)?;
+            if let Some(home) = home.filter(|home| home.crates.is_none()) {
+                code.push(Rewrite { old: forerunners.of(old, home, added)?, new: added, home });
+            }
         }
         let mut used = [reach.typed_pairs(&touched.variables)?, reach.typed_pairs(&touched.called)?].concat();
         for declared in &touched.declared {
@@ -99,9 +107,9 @@ impl<'a> Reach<'a> {
         }
         reach.follow(0)?;
         let linked = reach.roots.len();
-        reach.add_casts(&replaced, &homes)?;
+        reach.add_casts(&code)?;
         reach.follow(linked)?;
-        reach.find_undescribed(&replaced)?;
+        reach.find_undescribed(&code)?;
         Ok(reach)
     }
 

@@ -207,6 +207,17 @@ long answer(long x) {
     return totals.sum;
 }
 
+//= refuse cast-in-clone: session cast
+struct session { NEW(long flags;) long retries; };
+static __attribute__((noinline)) long retries(void *data, long by) { return ((struct session *)data)->retries++ * by; }
+long answer(void *data) { return retries(data, 3); }
+
+//= refuse cast-in-a-new-helper: session cast
+struct session { NEW(long flags;) long retries; };
+struct session *sessions;
+NEW(static KEEP long retries(void *data) { return ((struct session *)data)->retries; })
+long answer(void *data) { return OLD(data != 0) NEW(retries(data) + 1); }
+
 //= refuse bit-fields-swapped: flags 0.1
 struct flags { OLD(unsigned ready : 1, closed : 1;) NEW(unsigned closed : 1, ready : 1;) };
 long answer(struct flags *flags) { return flags->ready; }
