@@ -4,9 +4,11 @@
 //! changed, the function's instructions decide whether it may be the one that uses it.
 
 use super::counterpart::{self, Home, is_definition, is_from_library};
+use super::difference::Difference;
 use super::graph::{Link, PairId, Via};
 use super::locals::pointee;
 use super::model::{Kind, Type};
+use super::nested::Nested;
 use super::numbers::{Numbers, may_use};
 use super::reach::{Reach, Root, RootRole};
 use super::record::{Record, Role, bare_name, template_arguments};
@@ -33,11 +35,9 @@ impl<'a> Reach<'a> {
             }
             let (before, after) = (old.map(Numbers::of).transpose()?.unwrap_or_default(), Numbers::of(new)?);
             let mut links = Vec::new();
-            for &to in &changed_by_unit[&key] {
+            for &(to, ref difference) in &changed_by_unit[&key] {
                 let pair = &self.graph.pairs[to];
-                if let Some(difference) = &pair.difference
-                    && may_use(&before, &after, (pair.old, pair.new), difference)?
-                {
+                if may_use(&before, &after, (pair.old, pair.new), difference)? {
                     links.push(Link { to, via: Via::new("", pair.new) });
                 }
             }
@@ -53,8 +53,8 @@ impl<'a> Reach<'a> {
         unit: UnitId,
         home: Home<'a>,
         settled: &mut FxHashSet<(&'a str, Option<u64>, Option<u64>)>,
-    ) -> Result<Vec<PairId>> {
-        let mut changed = Vec::new();
+    ) -> Result<Vec<(PairId, Difference)>> {
+        let (mut changed, mut nested) = (Vec::new(), Nested::default());
         for node in [self.new.types_in(unit)?, self.new.shared_types()?].concat() {
             let ty = Type::at(node);
             let key =
@@ -68,8 +68,8 @@ impl<'a> Reach<'a> {
             };
             let Some(old) = old else { continue };
             let pair = self.graph.pair(old, ty)?;
-            if self.graph.examine(pair)?.difference.is_some() {
-                changed.extend(Some(pair).filter(|pair| !self.sources.contains_key(pair)));
+            if let Some(difference) = nested.difference(&mut self.graph, pair)? {
+                changed.extend((!self.sources.contains_key(&pair)).then_some((pair, difference)));
             } else if node.name().is_some() {
                 settled.insert(key);
             }

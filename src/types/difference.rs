@@ -205,7 +205,7 @@ impl Part<'_> {
 }
 
 /// Code may load a bit-field with the whole word around it.
-fn extent(field: &Field) -> Result<Range<u64>> {
+pub(super) fn extent(field: &Field) -> Result<Range<u64>> {
     let start = field.offset();
     Ok(match field.bit_size {
         Some(width) => start & !7..start.saturating_add(width / 8 + 2),

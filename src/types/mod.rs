@@ -10,6 +10,7 @@ mod graph;
 mod instances;
 mod locals;
 mod model;
+mod nested;
 mod numbers;
 mod private;
 mod reach;

@@ -106,5 +106,6 @@ fn may_use_values(old: &Numbers, new: &Numbers, values: &[i64]) -> bool {
     let shows = |number: i64, value: i64| {
         number >= 0 && (number.abs_diff(value) <= 1 || (0..63).contains(&value) && number >> value & 1 == 1)
     };
-    values.iter().any(|&value| new.indexes || was.symmetric_difference(&is).any(|&number| shows(number, value)))
+    // Values that are swapped leave the same numbers in the code, and a test for zero needs none.
+    values.iter().any(|&value| value == 0 || new.indexes || was.union(&is).any(|&number| shows(number, value)))
 }

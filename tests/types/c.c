@@ -171,6 +171,16 @@ enum state { IDLE, NEW(CONNECTING,) OPEN };
 int current;
 long answer(long x) { return x + (current == (int)(enum state)OPEN); }
 
+//= refuse enumerators-swapped-in-int: state CLOSED
+enum state { IDLE, OLD(OPEN, CLOSED) NEW(CLOSED, OPEN) };
+int current;
+long answer(long x) { if (current == (int)(enum state)OPEN) current = CLOSED; return x; }
+
+//= refuse first-enumerators-swapped-in-int: state OPEN
+enum state { OLD(IDLE, OPEN) NEW(OPEN, IDLE) };
+_Bool current;
+long answer(long x, long y) { return current == (int)(enum state)OPEN ? x : y; }
+
 //= refuse local-enum-kept-in-int: phase CONNECTING
 long answer(int *kept) {
     volatile enum phase { IDLE, NEW(CONNECTING,) OPEN } phase = *kept;
@@ -217,6 +227,15 @@ struct session { NEW(long flags;) long retries; };
 struct session *sessions;
 NEW(static KEEP long retries(void *data) { return ((struct session *)data)->retries; })
 long answer(void *data) { return OLD(data != 0) NEW(retries(data) + 1); }
+
+//= refuse cast-nested-swapped: range cast
+struct range { OLD(long low, high;) NEW(long high, low;) };
+struct session { long id[4]; struct range range; };
+long answer(void *data) { return ((struct session *)data)->range.high - ((struct session *)data)->range.low; }
+
+//= refuse cast-nameless-nested-swapped: high cast
+struct session { long id[4]; struct { OLD(long low, high;) NEW(long high, low;) } ranges[2]; };
+long answer(void *data) { return ((struct session *)data)->ranges[1].high - ((struct session *)data)->ranges[1].low; }
 
 //= refuse bit-fields-swapped: flags 0.1
 struct flags { OLD(unsigned ready : 1, closed : 1;) NEW(unsigned closed : 1, ready : 1;) };
@@ -289,6 +308,11 @@ long answer(struct order *order) {
     tally.even = order->price + calls++;
     return tally.even + FIX;
 }
+
+//= accept cast-beside-a-changed-member
+struct range { OLD(int low, high;) NEW(int high, low;) };
+struct session { long id[4], retries; struct range range; };
+long answer(void *data) { return ((struct session *)data)->retries + FIX; }
 
 //= accept static-that-clang-splits
 //: forms rebuild
