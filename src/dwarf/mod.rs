@@ -11,6 +11,7 @@ mod lines;
 mod locations;
 mod lookup;
 mod node;
+mod pieces;
 mod sections;
 mod sieve;
 mod split;
@@ -21,6 +22,7 @@ pub use files::{DebugFiles, Search};
 pub use lines::LineRow;
 pub use locations::Location;
 pub use node::Node;
+pub use pieces::Flag;
 pub use unit::{Language, UnitId, UnitInfo};
 
 use crate::address::{FileAddress, Span};

@@ -288,37 +288,6 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// As [`Self::storage`], but for a static that LLVM has split into its fields, the place of each.
-    pub fn storages(self) -> Vec<Storage> {
-        let expression = self.value(dw::DW_AT_location).and_then(|location| location.exprloc_value());
-        let is_address = |op: &u8| {
-            [dw::DW_OP_addr, dw::DW_OP_addrx, dw::DW_OP_GNU_addr_index, dw::DW_OP_piece].contains(&gimli::DwOp(*op))
-        };
-        let Some(expression) = expression else { return Vec::new() };
-        let whole = self.storage();
-        if whole.is_some() || !expression.0.first().is_some_and(is_address) {
-            return whole.into_iter().collect();
-        }
-        let mut operations = expression.operations(self.unit.slot.encoding);
-        let mut pieces = Vec::new();
-        while let Ok(Some(operation)) = operations.next() {
-            match operation {
-                Operation::Address { address } => pieces.push(address),
-                Operation::AddressIndex { index } => {
-                    pieces.extend(self.unit.address(AttributeValue::DebugAddrIndex(index)))
-                }
-                Operation::Piece { .. } => {}
-                // A local whose value is the address of something else.
-                _ => return Vec::new(),
-            }
-        }
-        pieces
-            .into_iter()
-            .filter(|&address| address != 0)
-            .map(|address| Storage::Static(FileAddress(address)))
-            .collect()
-    }
-
     /// Where the source declares this entry.
     pub fn place(self) -> Result<Option<Place>> {
         let lineage = self.lineage()?;

@@ -6,6 +6,7 @@ mod casts;
 mod counterpart;
 mod difference;
 mod digest;
+mod flags;
 mod graph;
 mod instances;
 mod locals;
@@ -80,7 +81,10 @@ pub struct Returns {
 
 /// Every change of signature, variable type or layout that the new code would meet.
 pub fn compare(old: &DebugInfo, new: &DebugInfo, touched: &Touched) -> Result<Vec<Violation>> {
-    let compare = || report::violations(&reach::Reach::explore(old, new, touched)?, touched);
+    let compare = || -> Result<_> {
+        let reach = reach::Reach::explore(old, new, touched)?;
+        Ok([report::violations(&reach, touched)?, flags::violations(old, new, touched)?].concat())
+    };
     compare().with_context(|| {
         let [old, new] = [old, new].map(|info| info.files().module().path().display());
         format!("cannot compare the debug info of {old} and {new}")
