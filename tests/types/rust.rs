@@ -153,6 +153,47 @@ fn measure(shape: &dyn Shape) -> i64 { shape.area() * 10 + shape.sides() }
 #[inline(never)]
 fn answer(x: i64) -> i64 { measure(black_box(&Square(x))) }
 
+//= refuse trait-methods-renamed: Shape corners
+#[cfg(not(fix))] trait Shape { fn area(&self) -> i64; fn sides(&self) -> i64; }
+#[cfg(fix)] trait Shape { fn corners(&self) -> i64; fn surface(&self) -> i64; }
+struct Square(i64);
+#[cfg(not(fix))] impl Shape for Square { fn area(&self) -> i64 { self.0 * self.0 } fn sides(&self) -> i64 { 4 } }
+#[cfg(fix)] impl Shape for Square { fn surface(&self) -> i64 { self.0 * self.0 } fn corners(&self) -> i64 { 4 } }
+#[inline(never)]
+fn measure(shape: &dyn Shape) -> i64 {
+    #[cfg(not(fix))] return shape.area();
+    #[cfg(fix)] return shape.surface();
+}
+#[inline(never)]
+fn answer(x: i64) -> i64 { measure(black_box(&Square(x))) }
+
+//= refuse trait-method-renamed-in-place: Shape surface
+trait Shape { #[cfg(not(fix))] fn area(&self) -> i64; #[cfg(fix)] fn surface(&self) -> i64; }
+struct Square(i64);
+#[cfg(not(fix))] impl Shape for Square { fn area(&self) -> i64 { self.0 * self.0 } }
+#[cfg(fix)] impl Shape for Square { fn surface(&self) -> i64 { 6 * self.0 * self.0 } }
+#[inline(never)]
+fn measure(shape: &dyn Shape) -> i64 {
+    #[cfg(not(fix))] return shape.area();
+    #[cfg(fix)] return shape.surface();
+}
+#[inline(never)]
+fn answer(x: i64) -> i64 { measure(black_box(&Square(x))) }
+
+//= refuse trait-object-of-another-trait: Scene shape
+trait Shape { fn area(&self) -> i64; }
+trait Solid { fn volume(&self) -> i64; }
+impl Shape for i64 { fn area(&self) -> i64 { self * self } }
+impl Solid for i64 { fn volume(&self) -> i64 { self * self * self } }
+struct Scene<'a> { #[cfg(not(fix))] shape: &'a dyn Shape, #[cfg(fix)] shape: &'a dyn Solid }
+#[inline(never)]
+fn measure(scene: &Scene) -> i64 {
+    #[cfg(not(fix))] return scene.shape.area();
+    #[cfg(fix)] return scene.shape.volume();
+}
+#[inline(never)]
+fn answer(x: i64) -> i64 { measure(black_box(&Scene { shape: &x })) }
+
 //= refuse part-with-a-wrong-copy: Order discount
 //: forms part
 #[repr(C)]
