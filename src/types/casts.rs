@@ -56,13 +56,15 @@ impl<'a> Reach<'a> {
     ) -> Result<Vec<(PairId, Difference)>> {
         let (mut changed, mut nested) = (Vec::new(), Nested::default());
         for node in [self.new.types_in(unit)?, self.new.shared_types()?].concat() {
-            let ty = Type::at(node);
+            let (written, ty) = (Type::at(node), pointee(Type::at(node))?.0);
             let key =
                 (node.name().unwrap_or_default(), node.number(dw::DW_AT_decl_line), node.number(dw::DW_AT_byte_size));
-            if settled.contains(&key) || !is_definition(ty)? || ty.label()? != node.name() || is_from_library(node)? {
+            if settled.contains(&key) || !is_definition(ty)? || is_from_library(node)? {
                 continue;
             }
             let old = match node.name() {
+                Some(_) if ty.label()?.is_none() => counterpart::by_typedef(self.old, home, written)?,
+                name if ty.label()? != name => continue,
                 Some(_) => counterpart::by_name(&mut self.graph, self.old, home, ty)?,
                 None => counterpart::by_enumerator(self.old, home, ty)?,
             };

@@ -3,9 +3,10 @@
 //! C lets every file have its own `struct state`, so a name alone does not decide.
 
 use super::graph::Graph;
+use super::locals::pointee;
 use super::model::{Kind, Type};
 use super::record::Record;
-use crate::dwarf::{DebugInfo, Language, Node, UNNAMED, UnitId};
+use crate::dwarf::{DebugInfo, Language, MAX_DEPTH, Node, UNNAMED, UnitId};
 use anyhow::Result;
 use gimli::constants as dw;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -55,6 +56,31 @@ pub(super) fn by_name<'a>(
         }
     }
     closest(graph, &related, new)
+}
+
+/// What the old program meant by a typedef that `new` is written with, under all pointers and arrays.
+pub(super) fn by_typedef<'a>(old: &'a DebugInfo, home: Home, new: Type<'a>) -> Result<Option<Type<'a>>> {
+    let mut next = new.0;
+    for _ in 0..MAX_DEPTH {
+        let Some(node) =
+            next.filter(|node| !matches!(node.tag(), dw::DW_TAG_enumeration_type | dw::DW_TAG_subroutine_type))
+        else {
+            break;
+        };
+        if let Some(name) = node.name().filter(|_| node.tag() == dw::DW_TAG_typedef) {
+            if is_from_library(node)? {
+                break;
+            }
+            for namesake in old.types_named_in(home.unit, name)? {
+                if namesake.tag() == dw::DW_TAG_typedef && namesake.scope()? == node.scope()? {
+                    let (meant, _) = pointee(Type::at(namesake))?;
+                    return Ok(is_comparable(meant)?.then_some(meant));
+                }
+            }
+        }
+        next = node.follow(dw::DW_AT_type)?;
+    }
+    Ok(None)
 }
 
 /// The definitions to compare for a pair of which one or both are mere declarations.
@@ -153,6 +179,16 @@ pub(super) fn is_definition(ty: Type) -> Result<bool> {
         Kind::Enum(enumeration) => !enumeration.0.flag(dw::DW_AT_declaration),
         _ => false,
     })
+}
+
+/// Whether `ty` says what an object is, as `void` does not.
+pub(super) fn is_comparable(ty: Type) -> Result<bool> {
+    Ok(is_definition(ty)? || matches!(ty.kind()?, Kind::Scalar(_) | Kind::Record(_)))
+}
+
+/// Such as the struct of `typedef struct {...} *handle`.
+pub(super) fn is_nameless(ty: Type) -> Result<bool> {
+    Ok(is_definition(ty)? && ty.label()?.is_none())
 }
 
 /// Of several candidates, those from the same file; of those, one that agrees, or else the first.

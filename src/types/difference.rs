@@ -1,7 +1,7 @@
 //! How the two types of a pair differ in themselves, and in particular the fields of two records.
 
 use super::graph::{Graph, Link, Via};
-use super::instances::are_other_policies;
+use super::instances::{are_other_policies, differ_in_values};
 use super::model::{Kind, Type};
 use super::record::{Field, Layout, Record, Role, template_arguments};
 use super::table::{Cell, Fate, changed_row, match_names, side_by_side};
@@ -53,6 +53,9 @@ impl<'a> Graph<'a> {
         links: &mut Vec<Link<'a>>,
     ) -> Result<Option<Difference>> {
         match (old.kind()?, new.kind()?) {
+            (Kind::Record(a), Kind::Record(b)) if !(a.is_defined() && b.is_defined()) || differ_in_values(a, b)? => {
+                self.of_others(old, new, links)
+            }
             (Kind::Record(old), Kind::Record(new)) => self.of_records(old, new, links),
             (Kind::Enum(old), Kind::Enum(new)) => of_enums(old, new),
             (Kind::Function(old), Kind::Function(new)) => self.of_functions(old, new, links),
@@ -60,7 +63,7 @@ impl<'a> Graph<'a> {
         }
     }
 
-    /// Types that only their name pairs, such as a Rust enum that had no data and has some now.
+    /// Types that only a name pairs and that no parts tell apart, such as a typedef's two scalars.
     fn of_others(&mut self, old: Type<'a>, new: Type<'a>, links: &mut Vec<Link<'a>>) -> Result<Option<Difference>> {
         if self.agree(old, Via::new("", new), links)? {
             return Ok(None);

@@ -97,7 +97,7 @@ impl<'a> Type<'a> {
     }
 
     /// Visits each typedef and qualifier, and returns the entry beneath them.
-    fn peel(self, mut visit: impl FnMut(Node<'a>)) -> Result<Option<Node<'a>>> {
+    pub(super) fn peel(self, mut visit: impl FnMut(Node<'a>)) -> Result<Option<Node<'a>>> {
         let mut next = self.0;
         for _ in 0..MAX_DEPTH {
             let Some(node) = next else { return Ok(None) };

@@ -3,8 +3,9 @@
 use super::Touched;
 use super::counterpart::{Home, file_name};
 use super::graph::{Graph, Link, PairId, Via};
-use super::model::Type;
+use super::model::{Type, any};
 use super::rewrite::{Forerunners, Rewrite};
+use super::untyped::leads_to_void;
 use crate::dwarf::{DebugInfo, Entity, Language, Node, UnitId};
 use anyhow::Result;
 use gimli::constants as dw;
@@ -48,6 +49,8 @@ pub(super) struct Reach<'a> {
     pub sought: FxHashSet<(Node<'a>, Home<'a>)>,
     /// New functions whose locals have been paired.
     pub bodies: FxHashSet<Node<'a>>,
+    /// Whether new code uses a variable that is or holds a `void *`.
+    pub uses_void_pointer: bool,
     typed_units: FxHashMap<(bool, UnitId), bool>,
 }
 
@@ -75,6 +78,9 @@ impl<'a> Reach<'a> {
             undescribed: Vec::new(),
             sought: FxHashSet::default(),
             bodies: FxHashSet::default(),
+            uses_void_pointer: any(&touched.variables, |(_, variable)| {
+                leads_to_void(Type::of(new.node(variable.die)?)?)
+            })?,
             typed_units: FxHashMap::default(),
         };
         let replaced = reach.typed_pairs(&touched.functions)?;

@@ -193,6 +193,7 @@ fn layout_violation(reach: &Reach, touched: &Touched, id: PairId, difference: &D
     let is_generated = namer.and_then(Node::name).is_none_or(|name| name.starts_with('{'));
     let name = match namer.or(bare) {
         Some(node) if is_generated && !node.scope()?.is_empty() => qualified_name(node)?,
+        _ if matches!(ty.kind()?, Kind::Scalar(_)) => ty.to_string(),
         _ if namer.is_none() => steps.last().map(|via| via.ty.declare(via.name)).unwrap_or_default(),
         node => Type(node).to_string(),
     };

@@ -1,6 +1,7 @@
 //! Memory that does not say what it holds, into which code may cast or copy an object of any type.
 
-use super::model::{Kind, Type};
+use super::locals::pointee;
+use super::model::{Kind, Type, any};
 use crate::dwarf::{Language, Node};
 use anyhow::Result;
 use gimli::constants as dw;
@@ -9,6 +10,12 @@ use rustc_hash::FxHashSet;
 pub(super) fn is_void_pointer(ty: Type) -> Result<bool> {
     let Kind::Pointer(target) = ty.kind()? else { return Ok(false) };
     Ok(target.bare()?.is_none_or(|target| matches!(target.name(), Some("c_void" | "()"))))
+}
+
+/// Whether `ty` is a `void *`, or is or points to a record with one.
+pub(super) fn leads_to_void(ty: Type) -> Result<bool> {
+    let fields = if let Kind::Record(record) = pointee(ty)?.0.kind()? { record.layout()?.fields } else { Vec::new() };
+    any(fields.iter().map(|field| field.ty).chain([ty]), |ty| is_void_pointer(ty.element()?.0))
 }
 
 /// Whether an object of type `holder` has room for `size` bytes of another type: in an integer or an array of them, or

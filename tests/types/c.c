@@ -237,6 +237,19 @@ long answer(void *data) { return ((struct session *)data)->range.high - ((struct
 struct session { long id[4]; struct { OLD(long low, high;) NEW(long high, low;) } ranges[2]; };
 long answer(void *data) { return ((struct session *)data)->ranges[1].high - ((struct session *)data)->ranges[1].low; }
 
+//= refuse typedef-behind-void-pointer: retries
+typedef struct { OLD(long id, retries;) NEW(long retries, id;) } *session_t;
+long answer(void *data) { session_t OLD(s) NEW(session) = data; return OLD(s) NEW(session)->retries; }
+
+//= refuse typedef-behind-a-cast-alone: retries cast
+typedef struct { OLD(long id, retries;) NEW(long retries, id;) } *session_t;
+long answer(void *data) { return ((session_t)data)->retries; }
+
+//= refuse typedef-of-a-number-behind-void-pointer: sample_t
+typedef OLD(int) NEW(float) sample_t;
+static void *volatile saved;
+long answer(long x) { sample_t *samples = saved, sample = samples[x]; return sample; }
+
 //= refuse bit-fields-swapped: flags 0.1
 struct flags { OLD(unsigned ready : 1, closed : 1;) NEW(unsigned closed : 1, ready : 1;) };
 long answer(struct flags *flags) { return flags->ready; }
@@ -308,6 +321,10 @@ long answer(struct order *order) {
     tally.even = order->price + calls++;
     return tally.even + FIX;
 }
+
+//= accept typedef-of-a-local-buffer
+typedef OLD(int) NEW(long) sum_t;
+long answer(void *data) { volatile sum_t sums[2] = {data != 0}, *last = sums + 1; return *last + sums[0] + FIX; }
 
 //= accept cast-beside-a-changed-member
 struct range { OLD(int low, high;) NEW(int high, low;) };

@@ -85,6 +85,17 @@ extern "C" long answer(Road *road) { return road->length.count + FIX; }
 struct Book { std::set<long, std::OLD(less) NEW(greater)<long>> prices; };
 extern "C" long answer(Book *book, long price) { return book->prices.count(price); }
 
+//= refuse template-behind-void-pointer: Slot value
+template <class T> struct Slot { T value; long uses; };
+extern "C" long answer(void *data) { auto *slot = static_cast<Slot<OLD(long) NEW(double)> *>(data); return slot->value; }
+
+//= refuse container-behind-void-pointer: vector
+#include <vector>
+void *saved;
+std::vector<int> *others;
+extern "C" long other(long x) { return (*others)[x]; }
+extern "C" long answer(long x) { auto &values = *static_cast<std::vector<OLD(int) NEW(long)> *>(saved); return values[x]; }
+
 //= refuse scoped-enum-widens: net::State
 namespace net { enum class State : OLD(char) NEW(int) { idle, open }; }
 extern "C" long answer(net::State *state) { return long(*state) + FIX; }
