@@ -22,6 +22,7 @@ mod rust;
 mod signatures;
 mod spell;
 mod table;
+mod type_ids;
 mod untyped;
 mod values;
 mod vtables;
@@ -83,7 +84,10 @@ pub struct Returns {
 pub fn compare(old: &DebugInfo, new: &DebugInfo, touched: &Touched) -> Result<Vec<Violation>> {
     let compare = || -> Result<_> {
         let reach = reach::Reach::explore(old, new, touched)?;
-        Ok([report::violations(&reach, touched)?, flags::violations(old, new, touched)?].concat())
+        let mut violations = report::violations(&reach, touched)?;
+        violations.extend(flags::violations(old, new, touched)?);
+        violations.extend(type_ids::violation(&reach, touched)?);
+        Ok(violations)
     };
     compare().with_context(|| {
         let [old, new] = [old, new].map(|info| info.files().module().path().display());

@@ -263,6 +263,14 @@ fn value(reply: &Reply) -> i64 { match reply { Reply::Done(x) => *x + FIX, _ => 
 #[inline(never)]
 fn answer(x: i64) -> i64 { value(black_box(&Reply::Done(x))) }
 
+//= accept stored-type-ids-of-the-same-crate
+use std::any::{Any, TypeId};
+struct Price;
+#[inline(never)]
+fn has_price(value: &(TypeId, &dyn Any)) -> i64 { (value.0 == TypeId::of::<Price>() && value.1.is::<Price>()) as i64 + FIX }
+#[inline(never)]
+fn answer(_: i64) -> i64 { has_price(black_box(&(TypeId::of::<Price>(), &Price))) }
+
 //= accept future-with-the-same-state
 use std::{future::Future, pin::Pin, task::{Context, Waker}};
 async fn work(x: i64) -> i64 { std::future::ready(()).await; x + FIX }
