@@ -10,6 +10,7 @@ use crate::program::{Class, Id, Program, Target, names};
 use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet, FxHasher};
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::hash::{Hash, Hasher};
 
 #[derive(Default)]
@@ -18,6 +19,8 @@ pub struct Matching {
     to_old: Vec<Option<Id>>,
     /// Old functions that may have another counterpart than the one given, if one is.
     pub doubtful: FxHashSet<Id>,
+    /// Those of them that are closures whose code is now at another position. They moved, or swapped their bodies.
+    pub displaced: FxHashSet<Id>,
     /// Old code that was several functions folded into one, with the new ones.
     pub split: Vec<(Id, Vec<Id>)>,
     /// New items that could be any of several old ones.
@@ -156,11 +159,17 @@ impl<'a> Matcher<'_, 'a> {
             self.pair_unique(group, name_and_file)?
         } else if class != Class::Code {
             let rest = self.pair_unique(group, |program, member| {
-                let users: FxHashSet<_> =
-                    program.users(member.id).map(|user| names::base(program[user].symbol())).collect();
-                let mut users = Vec::from_iter(users);
-                users.sort_unstable();
-                Ok((names::without_number(member.symbol.name), member.symbol.file, users))
+                // What C++ names of one group differ in is their position, and that must not decide who gets a value.
+                let is_numbered = class != Class::Constant && member.symbol.name.starts_with("_Z");
+                let name = (!is_numbered).then(|| names::without_number(member.symbol.name));
+                let users = program.users(member.id).map(|user| {
+                    let symbol = names::base(program[user].symbol());
+                    match is_numbered && names::is_positional(symbol) {
+                        true => (names::stem(symbol, true), shape(program, user)),
+                        false => (symbol.into(), 0),
+                    }
+                });
+                Ok((name, member.symbol.file, users.collect::<BTreeSet<_>>()))
             })?;
             // What is left of the compiler's own constants compares by content.
             if class == Class::Constant && !rest.any_name(names::has_identity) { Group::default() } else { rest }
@@ -251,6 +260,9 @@ impl<'a> Matcher<'_, 'a> {
         if is_code && is_positional && resized {
             self.result.doubtful.extend(group.olds.iter().map(|member| member.id));
         }
+        if is_code && is_positional && !resized && self.pair_in_place(&group)? {
+            return Ok(());
+        }
         let name = |member: Member<'a>| names::plain(member.symbol.name);
         if is_code {
             group = self.pair_unique(group, |program, it| Ok((name(it), it.symbol.file, shape(program, it.id))))?;
@@ -281,6 +293,24 @@ impl<'a> Matcher<'_, 'a> {
         }
         self.pair_all(&group);
         Ok(())
+    }
+
+    /// Pairs equally many closures by position, unless the code of some is now at another.
+    fn pair_in_place(&mut self, group: &Group) -> Result<bool> {
+        let (Some(olds), Some(news)) = (by_position(self.old, &group.olds)?, by_position(self.new, &group.news)?)
+        else {
+            return Ok(false);
+        };
+        let shapes = olds.iter().zip(&news).map(|(&old, &new)| (old, shape(self.old, old), shape(self.new, new)));
+        let changed: Vec<_> = shapes.filter(|(_, before, after)| before != after).collect();
+        let arrivals: FxHashSet<_> = changed.iter().map(|&(.., after)| after).collect();
+        if changed.iter().any(|(_, before, _)| arrivals.contains(before)) {
+            self.result.doubtful.extend(changed.iter().map(|&(old, ..)| old));
+            self.result.displaced.extend(changed.iter().map(|&(old, ..)| old));
+            return Ok(false);
+        }
+        self.pairs.extend(olds.into_iter().zip(news));
+        Ok(true)
     }
 
     /// A part comes from a file of its own, so there a unique name is enough.
@@ -385,6 +415,21 @@ pub fn file_name(path: &str) -> &str {
 /// Scope and name, without the numbers that closures and `impl` blocks get by position.
 fn source_name(entity: &Entity) -> String {
     names::without_positions(&entity.qualified_name()).replace("{impl#}", "{impl}")
+}
+
+/// Closures in the order of their numbers, if each has its own. Rust's are only in the debug info.
+fn by_position(program: &Program, members: &[Member]) -> Result<Option<Vec<Id>>> {
+    let mut numbered = Vec::new();
+    for member in members {
+        let name = match names::is_rust(member.symbol.name) {
+            true => program.entity(member.id)?.map(|entity| entity.qualified_name()).unwrap_or_default(),
+            false => names::without_number(member.symbol.name).into(),
+        };
+        numbered.push(((name.len(), name), member.id));
+    }
+    numbered.sort_unstable();
+    let are_distinct = numbered.is_sorted_by(|a, b| a.0 < b.0);
+    Ok(are_distinct.then(|| numbered.into_iter().map(|(_, id)| id).collect()))
 }
 
 /// Equal for functions that have the same instructions and use the same names.

@@ -115,13 +115,14 @@ impl Selection {
         for id in
             doubtful.into_iter().filter(|&id| study.kind == Kind::Rebuild || self.replaces(id) || is_closure(old, id))
         {
-            let is_unsettled = self.replaces(id) || matching.new_of(id).is_none() && wishes.allow(id);
+            let is_adrift = matching.new_of(id).is_none() || matching.displaced.contains(&id);
+            let is_unsettled = self.replaces(id) || is_adrift && wishes.allow(id);
             if is_unsettled && may_be_held(study, id) {
                 let name = old[id].name();
                 let violation = Violation::new(Rule::Ambiguous, &name, format!("leaves open which function `{name}` has become"))
                     .at(old.place(id)?)
-                    .because("Closures are told apart by position, some were added or removed, and the process may hold this one.")
-                    .advise("Add or remove no closure in the function that has the one that you fix; put new ones in a new function.");
+                    .because("Closures are told apart by position, some were added, removed or moved, and the process may hold this one.")
+                    .advise("Add, remove or move no closure in the function that has the one that you fix; put new ones in a new function.");
                 findings.refuse(violation);
             }
         }

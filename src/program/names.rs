@@ -59,6 +59,15 @@ pub fn without_number(name: &str) -> &str {
     name.rsplit_once('.').filter(|(_, number)| is_number(number)).map_or(name, |(stem, _)| stem)
 }
 
+/// The name without the `_0` by which C++ tells a function's statics of one name apart, and their guards.
+fn without_discriminator(name: &str) -> &str {
+    let is_local = name.starts_with("_ZZ") || name.starts_with("_ZGVZ");
+    let split = || name.strip_suffix('_').map_or(name.rsplit_once('_'), |rest| rest.rsplit_once("__"));
+    // The source's own name may end so too.
+    let is_discriminator = |&(stem, number): &(&str, &str)| is_number(number) && demangle(stem) == demangle(name);
+    is_local.then(split).flatten().filter(is_discriminator).map_or(name, |(stem, _)| stem)
+}
+
 /// Whether the compiler derived this function from another, as in `f.isra.0` and `f.cold`.
 pub fn is_derived(name: &str) -> bool {
     without_number(name).len() > base(name).len()
@@ -74,7 +83,7 @@ pub fn is_positional(name: &str) -> bool {
     if is_rust(name) {
         ["closure", "shim", "_RNC"].iter().any(|mark| name.contains(mark))
     } else {
-        without_number(name) != plain(name) || is_lambda(name)
+        without_discriminator(without_number(name)) != plain(name) || is_lambda(name)
     }
 }
 
@@ -84,7 +93,7 @@ fn is_lambda(name: &str) -> bool {
 
 /// What stays the same in a name from one build to the next.
 pub fn stem(name: &str, is_code: bool) -> Cow<'_, str> {
-    let name = without_number(name);
+    let name = without_discriminator(without_number(name));
     if let Some(hash) = rust_hash(name) {
         name[..hash].into()
     } else if is_rust(name) || is_lambda(name) {
@@ -157,6 +166,11 @@ mod tests {
         assert_eq!(stem("count.3", false), stem("answer.count", false));
         assert_eq!(stem(RUST, true), stem(&RUST.replace("0123", "ffff"), true));
         assert_eq!(stem("_ZZ4mainENKUlvE_clEv", true), stem("_ZZ4mainENKUlvE0_clEv", true));
+        for name in ["_ZZ1fvE5count_0", "_ZZ1fvE5count__12_"] {
+            assert_eq!(stem(name, false), "_ZZ1fvE5count");
+        }
+        assert_eq!(stem("_ZGVZ1fvE5count_0", false), "_ZGVZ1fvE5count");
+        assert_ne!(stem("_ZZ1fvE3x_0", false), stem("_ZZ1fvE3x_1", false));
         assert_ne!(stem("_Z1fi", true), stem("_Z1fl", true));
     }
 
