@@ -31,7 +31,7 @@ pub fn is_same(study: &Study, (old_id, new_id): (Id, Id), cause: Cause) -> Resul
     let (before, after) = (outline(old, old_id)?, outline(new, new_id)?);
     Ok(if study.kind == Kind::Rebuild || has_same_flags(study, old_id, new_id)? {
         let is_llvm = new.unit(new_id)?.is_some_and(|unit| unit.optimised && !source::is_gcc(&unit));
-        before == after && (names_other_file || has_reason_to_differ(study, (old_id, new_id), is_llvm))
+        before.is_same(&after) && (names_other_file || has_reason_to_differ(study, (old_id, new_id), is_llvm))
     } else {
         (before.calls, before.strings) == (after.calls, after.strings)
     })
@@ -90,14 +90,50 @@ pub fn is_system_code(study: &Study, old_id: Id, new_id: Id) -> Result<bool> {
 pub fn is_same_set_up(study: &Study, olds: &[Id], news: &[Id]) -> Result<bool> {
     let (before, after) = (Outline::of(study.old, olds)?, Outline::of(study.new, news)?);
     if study.kind == Kind::Rebuild {
-        return Ok(before == after);
+        return Ok(before.is_same(&after));
     }
-    // PIC changes what is inlined, which adds to one side only. An edit leaves each with something of its own.
-    fn nested<T: Ord>(a: &BTreeSet<T>, b: &BTreeSet<T>) -> bool {
-        a.is_subset(b) || b.is_subset(a)
+    if !has_same_flags(study, olds[0], news[0])? {
+        return Ok(nested(&before.strings, &after.strings));
     }
-    let same_values = nested(&before.numbers, &after.numbers) && nested(&before.constants, &after.constants);
-    Ok(nested(&before.strings, &after.strings) && (same_values || !has_same_flags(study, olds[0], news[0])?))
+    Ok(nested(&before.numbers, &after.numbers) && has_same_values(study, (olds, &before), (news, &after))?)
+}
+
+/// PIC, or an edit nearby, changes what is inlined, which adds to one side only. An edit leaves each with its own.
+pub fn nested<T: Ord>(a: &BTreeSet<T>, b: &BTreeSet<T>) -> bool {
+    a.is_subset(b) || b.is_subset(a)
+}
+
+/// Whether two pieces of code have the same values in the same places, as far as inlining lets that be seen.
+pub fn has_same_values(study: &Study, old: (&[Id], &Outline), new: (&[Id], &Outline)) -> Result<bool> {
+    let (before, after) = (old.1, new.1);
+    Ok(nested(&before.constants, &after.constants)
+        && before.placements.agree(&after.placements)
+        && has_strings(study.old, old.0, after.strings.difference(&before.strings))?
+        && has_strings(study.new, new.0, before.strings.difference(&after.strings))?)
+}
+
+/// `code`, and the nearest of the functions that another build may have inlined in it.
+pub fn with_callees(program: &Program, code: &[Id]) -> Vec<Id> {
+    const CALLEES: usize = 64;
+    program.reached_from(code, |_| true).take(code.len() + CALLEES).collect()
+}
+
+/// Whether code that does not name `strings` has them all the same: in a callee, or copied in as numbers.
+fn has_strings<'s>(program: &Program, code: &[Id], strings: impl Iterator<Item = &'s Vec<u8>>) -> Result<bool> {
+    let mut strings = strings.peekable();
+    if strings.peek().is_none() {
+        return Ok(true);
+    }
+    let reached = with_callees(program, code);
+    let outline = Outline::of(program, &reached)?;
+    Ok(strings.all(|string| {
+        let start = &string[..string.len().min(if string.len() < 4 { 2 } else { 4 })];
+        let in_code = reached.iter().map(|&id| program.bytes(program[id].span));
+        outline.strings.contains(string)
+            || in_code
+                .chain(outline.constants.iter().map(Vec::as_slice))
+                .any(|bytes| memchr::memmem::find(bytes, start).is_some())
+    }))
 }
 
 /// The flags in gcc's `DW_AT_producer` that shape the code.

@@ -14,9 +14,13 @@ mod link;
 mod loose;
 mod matching;
 mod nothing;
+mod once;
 mod outline;
+mod placements;
 mod registers;
 mod select;
+mod storage;
+mod trait_objects;
 mod variables;
 mod verdict;
 
@@ -133,7 +137,10 @@ impl Study<'_, '_> {
         let selection = Selection::new(self, &mut findings)?;
         callers::check(self, &selection, &mut findings)?;
         variables::check(self, &selection, &mut findings)?;
+        trait_objects::check(self, &mut findings);
+        once::check(self, &selection, &mut findings)?;
         let linked = link::link(self, &selection, &mut findings)?;
+        storage::check(self, &selection, &linked.used.variables, &mut findings)?;
         coverage::check_types(self, &selection, &linked.used, &mut findings)?;
         let image = &linked.image;
         let does_something = !linked.entries.is_empty() || image.on_attach.is_some() || !image.exports.is_empty();

@@ -2,6 +2,7 @@
 
 use super::bytes::{is_file_name, is_text};
 use super::lines;
+use super::placements::{Placements, Tracker, Value, narrow};
 use crate::address::{FileAddress, Span};
 use crate::program::flow::is_on_stack;
 use crate::program::{Class, Id, Program, Reference, Route, Target, Use, names};
@@ -9,7 +10,7 @@ use anyhow::Result;
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 use std::collections::BTreeSet;
 
-#[derive(Default, PartialEq)]
+#[derive(Default)]
 pub struct Outline {
     pub calls: BTreeSet<String>,
     pub strings: BTreeSet<Vec<u8>>,
@@ -17,6 +18,7 @@ pub struct Outline {
     /// Immediates, and what is added to addresses.
     pub numbers: BTreeSet<i64>,
     variables: BTreeSet<String>,
+    pub placements: Placements,
     /// The offsets at which memory is read or written.
     fields: BTreeSet<i64>,
     operations: Vec<Mnemonic>,
@@ -26,23 +28,69 @@ pub struct Outline {
 
 impl Outline {
     pub fn of(program: &Program, parts: &[Id]) -> Result<Self> {
+        Self::of_some(program, parts, |_| true)
+    }
+
+    /// The outline of those instructions whose addresses are wanted.
+    pub fn of_some(program: &Program, parts: &[Id], is_wanted: impl Fn(FileAddress) -> bool) -> Result<Self> {
         let mut outline = Self::default();
         for &id in parts {
-            let lines = lines::line_numbers(program, id)?;
-            for instruction in
-                program.instructions(program[id].span).filter(|found| !lines.contains(&FileAddress(found.ip())))
-            {
-                outline.add_instruction(&instruction, program.reference_in(id, &instruction).is_some());
-            }
-            let leaves = |reference: &&Reference| reference.item.is_none_or(|to| !parts.contains(&to));
-            for reference in program.references(id).iter().filter(leaves) {
-                outline.add_reference(program, reference, program.is_rust(Some(id)));
+            let (lines, mut tracker) = (lines::line_numbers(program, id)?, Tracker::new(program, id));
+            for instruction in program.instructions(program[id].span) {
+                let at = FileAddress(instruction.ip());
+                if !is_wanted(at) || lines.contains(&at) {
+                    tracker.skip(&instruction);
+                    continue;
+                }
+                let references = program.references(id);
+                let references = &references[references.partition_point(|reference| reference.at < at)..];
+                let mut named = None;
+                for reference in references.iter().take_while(|reference| reference.at.0 < instruction.next_ip()) {
+                    if reference.item.is_none_or(|to| !parts.contains(&to)) {
+                        named = outline.add_reference(program, reference, program.is_rust(Some(id)));
+                    }
+                }
+                let reference = program.reference_in(id, &instruction);
+                outline.add_instruction(&instruction, reference.is_some());
+                tracker.step(&instruction, reference, named, &mut outline.placements);
             }
         }
         outline.operations.sort_unstable();
         outline.numbers.remove(&0);
         outline.fields.remove(&0);
         Ok(outline)
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        (&self.order, &self.strings, &self.constants, &self.numbers)
+            == (&other.order, &other.strings, &other.constants, &other.numbers)
+            && (&self.variables, &self.fields, &self.operations) == (&other.variables, &other.fields, &other.operations)
+            && self.placements.agree(&other.placements)
+    }
+
+    /// The names by which the code may leave a mark: all but the C++ runtime's, which builds and destroys objects.
+    pub fn effects(&self) -> BTreeSet<&str> {
+        const RUNTIME: [&str; 14] = [
+            "_ZNSt",
+            "_ZNKSt",
+            "_ZNSa",
+            "_ZSt",
+            "_ZN9__gnu_cxx",
+            "_ZT",
+            "_Zn",
+            "_Zd",
+            "__cxa_",
+            "__dso_handle",
+            "_Unwind_",
+            "__clang_",
+            "__tcf_",
+            "__cxx_global",
+        ];
+        let is_runtime = |name: &str| {
+            RUNTIME.iter().any(|prefix| name.starts_with(prefix))
+                || matches!(name, "memcpy" | "memmove" | "memset" | "memcmp" | "strlen")
+        };
+        self.calls.iter().chain(&self.variables).map(String::as_str).filter(|name| !is_runtime(name)).collect()
     }
 
     fn add_instruction(&mut self, instruction: &Instruction, holds_address: bool) {
@@ -52,8 +100,6 @@ impl Outline {
         }
         let is_absolute = holds_address && !instruction.is_ip_rel_memory_operand();
         let immediate = (0..instruction.op_count()).find_map(|operand| instruction.try_immediate(operand).ok());
-        // The width of an immediate depends on the register.
-        let narrow = |number: u64| if number >> 32 == 0 { i64::from(number as i32) } else { number as i64 };
         let immediate = immediate.filter(|_| !is_absolute).map(narrow);
         let has_memory = instruction.op_kinds().any(|kind| kind == OpKind::Memory);
         if has_memory && !holds_address && !is_on_stack(instruction) {
@@ -76,7 +122,8 @@ impl Outline {
         }
     }
 
-    fn add_reference(&mut self, program: &Program, reference: &Reference, in_rust: bool) {
+    /// Gives what the reference names, if the other build would name it alike.
+    fn add_reference(&mut self, program: &Program, reference: &Reference, in_rust: bool) -> Option<Value> {
         let (name, offset) = match program.target(reference) {
             Target::Import(symbol, offset) => (program.import_name(symbol).to_owned(), offset),
             Target::Item(id, _) | Target::Resolved(id) if program[id].class == Class::Code => {
@@ -88,39 +135,39 @@ impl Outline {
             Target::Item(id, offset) if program[id].class == Class::Variable => {
                 (names::stem(program[id].symbol(), false).into(), offset)
             }
-            target => {
-                if let Some(start) = program.constant_at(target) {
-                    self.add_constant(program, start, reference.how, in_rust);
-                }
-                return;
-            }
+            target => return self.add_constant(program, program.constant_at(target)?, reference.how, in_rust),
         };
         if !reference.is_branch() {
             // PIC reaches a variable's fields through a register.
             let is_address = reference.how == Use::Address && reference.route == Route::Direct;
             if is_address { &mut self.numbers } else { &mut self.fields }.insert(offset);
-            self.variables.insert(name);
+            self.variables.insert(name.clone());
         } else if !matches!(&*name, "__tls_get_addr" | "__stack_chk_fail") {
             self.order.push(name.clone());
-            self.calls.insert(name);
+            self.calls.insert(name.clone());
         }
+        Some(Value::Address(name, offset))
     }
 
-    fn add_constant(&mut self, program: &Program, start: FileAddress, how: Use, in_rust: bool) {
+    fn add_constant(&mut self, program: &Program, start: FileAddress, how: Use, in_rust: bool) -> Option<Value> {
         let extent = match how {
             Use::Access(width) => Span::new(start, width.into()),
             _ => program.constant_extent(start, in_rust),
         };
         if !program.words(extent).is_empty() {
-            return;
+            return None;
         }
         let bytes = program.bytes(extent);
         let string = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
         if how == Use::Address && !in_rust && is_text(string) {
             // A unit may be compiled from another folder, or under another name.
-            self.strings.extend((!is_file_name(string)).then(|| string.into()));
-        } else {
-            self.constants.insert(bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)].into());
+            let string = Some(string).filter(|string| !is_file_name(string))?;
+            self.strings.insert(string.into());
+            return Some(Value::Bytes(string.into()));
         }
+        let bytes = &bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
+        self.constants.insert(bytes.into());
+        // Where a constant ends is known only if the instruction says.
+        (how != Use::Address).then(|| Value::Bytes(bytes.into()))
     }
 }

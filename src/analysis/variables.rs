@@ -1,6 +1,6 @@
 //! Variables keep their values, so a fix must not depend on their starting afresh.
 
-use super::diff::{Cause, Node};
+use super::diff::Cause;
 use super::kind::Kind;
 use super::matching::file_name;
 use super::select::Selection;
@@ -12,7 +12,7 @@ use crate::refusal::{Comparison, Row, Rule, Violation};
 use anyhow::Result;
 use rustc_hash::FxHashSet;
 
-const KEEP_VALUES: &str = "accept the change with --keep-values";
+pub const KEEP_VALUES: &str = "accept the change with --keep-values";
 
 pub fn check(study: &Study, selection: &Selection, findings: &mut Findings) -> Result<()> {
     let Study { old, new, matching, diff, job, .. } = study;
@@ -29,7 +29,6 @@ pub fn check(study: &Study, selection: &Selection, findings: &mut Findings) -> R
     if study.kind == Kind::Excerpt {
         check_folded(study, selection, findings)?;
     }
-    check_trait_objects(study, findings);
     Ok(())
 }
 
@@ -181,29 +180,4 @@ fn check_folded(study: &Study, selection: &Selection, findings: &mut Findings) -
         }
     }
     Ok(())
-}
-
-/// Rust's vtables have no names. One that now leads to another function is as stale in live objects as any.
-fn check_trait_objects(study: &Study, findings: &mut Findings) {
-    let Study { old, new, diff, job, .. } = study;
-    for result in diff.results().filter(|_| !job.rules.keep_values) {
-        let (Node::Bytes(..), Some(Cause::Names(Target::Item(before, 0), Target::Item(after, 0)))) = result else {
-            continue;
-        };
-        let is_override = || old[before].name().rsplit("::").next() == new[after].name().rsplit("::").next();
-        if old[before].class == Class::Code
-            && new[after].class == Class::Code
-            && new.is_rust(Some(after))
-            && is_override()
-        {
-            let (before, after) = (old[before].name(), new[after].name());
-            let violation =
-                Violation::new(Rule::ConstantInUse, &after, format!("puts `{after}` in a vtable that has `{before}`"))
-                    .because("Live trait objects point at the old vtable, and would not get it.")
-                    .advise(format!(
-                        "Fix the method that they have, or {KEEP_VALUES} for the objects that exist already."
-                    ));
-            findings.refuse(violation);
-        }
-    }
 }

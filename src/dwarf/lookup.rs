@@ -141,6 +141,27 @@ impl DebugInfo {
         })
     }
 
+    /// The variables that the function at `address`, or one inlined in it, declares and keeps nowhere.
+    /// A static that the compiler removed leaves no other trace.
+    pub fn vanished_in(&self, address: FileAddress) -> Result<Vec<Node<'_>>> {
+        let Some(function) = self.code_at(address)? else { return Ok(Vec::new()) };
+        let (mut declared, mut kept, mut seen) = (Vec::new(), FxHashSet::default(), FxHashSet::default());
+        let mut work = vec![function];
+        while let Some(node) = work.pop() {
+            if node.tag() != dw::DW_TAG_variable {
+                let is_inside =
+                    |child: &Node| child.tag() != dw::DW_TAG_subprogram && child.tag() != dw::DW_TAG_call_site;
+                let next = node.children()?.into_iter().filter(is_inside).chain([node.origin()?]);
+                work.extend(next.filter(|&next| seen.insert(next)));
+            } else if node.has(dw::DW_AT_location) {
+                kept.insert(node.origin()?);
+            } else {
+                declared.push((node.origin()?, node));
+            }
+        }
+        Ok(declared.into_iter().filter(|(origin, _)| !kept.contains(origin)).map(|(_, node)| node).collect())
+    }
+
     /// Whether gcc's LTO made the last pass: its units come first.
     fn links_units(&self) -> Result<bool> {
         for id in self.code_units().take(8) {

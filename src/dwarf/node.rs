@@ -290,6 +290,11 @@ impl<'a> Node<'a> {
 
     /// As [`Self::storage`], but for a static that LLVM has split into its fields, the place of each.
     pub fn storages(self) -> Vec<Storage> {
+        self.pieces().into_iter().map(|(_, storage)| storage).collect()
+    }
+
+    /// As [`Self::storages`], each with its offset in the variable.
+    pub fn pieces(self) -> Vec<(u64, Storage)> {
         let expression = self.value(dw::DW_AT_location).and_then(|location| location.exprloc_value());
         let is_address = |op: &u8| {
             [dw::DW_OP_addr, dw::DW_OP_addrx, dw::DW_OP_GNU_addr_index, dw::DW_OP_piece].contains(&gimli::DwOp(*op))
@@ -297,25 +302,25 @@ impl<'a> Node<'a> {
         let Some(expression) = expression else { return Vec::new() };
         let whole = self.storage();
         if whole.is_some() || !expression.0.first().is_some_and(is_address) {
-            return whole.into_iter().collect();
+            return whole.into_iter().map(|storage| (0, storage)).collect();
         }
         let mut operations = expression.operations(self.unit.slot.encoding);
-        let mut pieces = Vec::new();
+        let (mut pieces, mut offset) = (Vec::new(), 0u64);
         while let Ok(Some(operation)) = operations.next() {
             match operation {
-                Operation::Address { address } => pieces.push(address),
+                Operation::Address { address } => pieces.push((offset, address)),
                 Operation::AddressIndex { index } => {
-                    pieces.extend(self.unit.address(AttributeValue::DebugAddrIndex(index)))
+                    pieces.extend(self.unit.address(AttributeValue::DebugAddrIndex(index)).map(|at| (offset, at)))
                 }
-                Operation::Piece { .. } => {}
+                Operation::Piece { size_in_bits, .. } => offset = offset.saturating_add(size_in_bits / 8),
                 // A local whose value is the address of something else.
                 _ => return Vec::new(),
             }
         }
         pieces
             .into_iter()
-            .filter(|&address| address != 0)
-            .map(|address| Storage::Static(FileAddress(address)))
+            .filter(|&(_, address)| address != 0)
+            .map(|(offset, address)| (offset, Storage::Static(FileAddress(address))))
             .collect()
     }
 

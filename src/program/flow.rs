@@ -38,7 +38,7 @@ fn operand(instruction: &Instruction, index: u32) -> Operand {
     }
 }
 
-const ARGUMENTS: [Register; 6] =
+pub const ARGUMENTS: [Register; 6] =
     [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
 
 impl Program<'_> {

@@ -20,8 +20,9 @@ use crate::dwarf::DebugInfo;
 use crate::elf::{self, Binary, Dynamic, ExceptionTable, Frame, Reach, Symbol, Symbols};
 use anyhow::{Context, Result};
 use iced_x86::{Decoder, DecoderOptions, Instruction};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use sorted::{Placed, Sorted};
+use std::collections::VecDeque;
 use std::sync::OnceLock;
 
 /// Thread-locals get addresses from here up, so that they can be items like any other.
@@ -275,6 +276,17 @@ impl<'a> Program<'a> {
     pub fn uses(&self, id: Id) -> impl Iterator<Item = (Id, &Reference)> {
         let all = self.users(id).flat_map(|user| self.references(user).iter().map(move |reference| (user, reference)));
         all.filter(move |(_, reference)| reference.item == Some(id))
+    }
+
+    /// The functions `from`, then those that they lead to by way of functions that `enters` accepts, nearest first.
+    pub fn reached_from(&self, from: &[Id], enters: impl Fn(Id) -> bool) -> impl Iterator<Item = Id> {
+        let (mut work, mut seen) = (VecDeque::from(from.to_vec()), FxHashSet::from_iter(from.iter().copied()));
+        std::iter::from_fn(move || {
+            let id = work.pop_front()?;
+            let named = self.references(id).iter().filter_map(|reference| reference.item);
+            work.extend(named.filter(|&to| self[to].class == Class::Code && enters(to) && seen.insert(to)));
+            Some(id)
+        })
     }
 
     /// Whether two items are code of one source function, such as its hot and cold parts.
