@@ -16,18 +16,23 @@ pub struct Flag {
 impl Node<'_> {
     /// As [`Self::storage`], but for a static that is split into its fields, the place of each.
     pub fn storages(self) -> Vec<Storage> {
+        self.pieces().into_iter().map(|(_, storage)| storage).collect()
+    }
+
+    /// As [`Self::storages`], each with its offset in the variable.
+    pub fn pieces(self) -> Vec<(u64, Storage)> {
         match self.storage() {
-            Some(whole) if self.flags().is_empty() => vec![whole],
-            _ => self.pieces().unwrap_or_default().into_iter().map(|(storage, _)| storage).collect(),
+            Some(whole) if self.flags().is_empty() => vec![(0, whole)],
+            _ => self.split().unwrap_or_default().into_iter().map(|(offset, storage, _)| (offset, storage)).collect(),
         }
     }
 
     pub fn flags(self) -> Vec<Flag> {
-        self.pieces().unwrap_or_default().into_iter().filter_map(|(_, flag)| flag).collect()
+        self.split().unwrap_or_default().into_iter().filter_map(|(.., flag)| flag).collect()
     }
 
     /// `None` for any other location, such as that of a local whose value is the address of something else.
-    fn pieces(self) -> Option<Vec<(Storage, Option<Flag>)>> {
+    fn split(self) -> Option<Vec<(u64, Storage, Option<Flag>)>> {
         let expression = self.value(dw::DW_AT_location)?.exprloc_value()?;
         let starts = [dw::DW_OP_addr, dw::DW_OP_addrx, dw::DW_OP_GNU_addr_index, dw::DW_OP_piece];
         expression.0.first().filter(|&&code| starts.contains(&gimli::DwOp(code)))?;
@@ -46,7 +51,7 @@ impl Node<'_> {
                     _ => return None,
                 };
                 let flag = if rest.is_empty() { None } else { Some(Flag { offset, values: flag_values(rest)? }) };
-                pieces.extend((address != 0).then_some((Storage::Static(FileAddress(address)), flag)));
+                pieces.extend((address != 0).then_some((offset, Storage::Static(FileAddress(address)), flag)));
             }
             offset = offset.wrapping_add(size);
         }

@@ -22,7 +22,7 @@
 #: detach
 #: cycles 3
 #: ask 5 => order 6 costs 51
-#: attach-or-refuse 6
+#: attach-or-refuse 6 naming main
 #: ask 5 => order 7 costs 102
 #: detach
 mkdir src
