@@ -6,10 +6,18 @@
 //: attach 2
 //: ask 0 => 103
 #ifdef OTHER
+#if FIX
 static long count;
-long other(long x) { return FIX ? ++count : x; }
+long other(long x) { return ++count; }
 #else
-static long count;
+long other(long x) { return x; }
+#endif
+#else
 long other(long x);
-long answer(long x) { return other(x) + (FIX == 2 ? 100 * ++count : 0); }
+#if FIX == 2
+static long count;
+long answer(long x) { return other(x) + 100 * ++count; }
+#else
+long answer(long x) { return other(x); }
+#endif
 #endif
