@@ -14,6 +14,11 @@ pub fn hotfix_path() -> PathBuf {
 
 /// Begins a command from space-separated words: `hotfix("attach --dry-run").on(&target).arg(&patch).run().ok()`.
 pub fn hotfix(words: &str) -> Hotfix {
+    // A shell's `&` and `nohup` start the tests with these ignored, which hotfix would inherit and respect.
+    for ending in [libc::SIGINT, libc::SIGHUP] {
+        // SAFETY: installs no handler.
+        unsafe { libc::signal(ending, libc::SIG_DFL) };
+    }
     let mut command = Command::new(hotfix_path());
     // The user's debuginfod servers must not decide a test.
     command.args(words.split_whitespace()).env_remove("DEBUGINFOD_URLS");
