@@ -110,7 +110,7 @@ fn method(redirect: &Redirect) -> &'static str {
 fn redirect_everything(process: &Process, module: &str) -> BTreeMap<String, Vec<String>> {
     let modules = process.modules().unwrap();
     let module = modules.iter().find(|found| found.path.to_string_lossy().contains(module)).unwrap();
-    let binary = Binary::of_module(&module).unwrap();
+    let binary = Binary::of_module(module).unwrap();
     let originals = crate::program::originals(&binary).unwrap();
     let outcome = enter(process, Duration::from_secs(30), |session| {
         let (mut methods, mut probes) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
