@@ -214,7 +214,7 @@ impl<'a> Described<'a> {
 /// Whether the signature may mislead as to where the arguments are.
 fn departs_from_psabi(function: Node, signature: &Signature, producer: &str) -> Result<bool> {
     // Before version 18, clang splits an `__int128` between the last register and the stack.
-    let is_wide = |it: &Parameter| matches!(it.ty.kind(), Ok(Kind::Scalar(_))) && matches!(it.ty.size(), Ok(Some(16)));
+    let is_wide = |it: &Parameter| matches!(it.ty.kind(), Ok(Kind::Scalar(it)) if it.is_integer() && it.size == 16);
     let may_split = producer.contains("clang") && signature.parameters.iter().skip(3).any(is_wide);
     Ok(may_split || signature.convention != dw::DW_CC_normal || types::has_hidden_parameter(function)?)
 }
