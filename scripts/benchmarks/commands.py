@@ -18,7 +18,6 @@ PROBES = {
     "get": ["work_bias"],
     "symbols": ["work"],
     "top": ["-n", "1", "--interval", "1ms"],
-    "symfiles": ["symfiles"],
 }
 
 
@@ -74,6 +73,7 @@ def run(bench: Bench) -> None:
             rows = patching(bench, target)
             bench.hotfix("attach", "--pid", target.pid, "patch.so")
             rows |= {name: bench.hotfix(name, "--pid", target.pid, *words) for name, words in PROBES.items()}
+            rows["symfiles"] = bench.hotfix("symfiles", "--pid", target.pid, f"symbols-{target.pid}")
         rows["without run"] = bench.time("./stall")
         rows["run"] = bench.hotfix("run", "built.so", "--", "./stall")
         return rows | deploying(bench)

@@ -32,7 +32,7 @@ pub struct Matching {
 impl Matching {
     pub fn new(old: &Program, new: &Program, kind: Kind) -> Result<Self> {
         let mut matcher = Matcher { old, new, kind, pairs: Vec::new(), strangers: Vec::new(), result: Self::default() };
-        for group in groups(old, new) {
+        for group in groups(old, new)? {
             matcher.pair_group(group)?;
         }
         matcher.pair_strangers()?;
@@ -98,19 +98,20 @@ fn members<'a>(program: &Program<'a>) -> impl Iterator<Item = ((Class, Cow<'a, s
     })
 }
 
-fn groups<'a>(old: &Program<'a>, new: &Program<'a>) -> impl Iterator<Item = Group<'a>> {
-    let (mut index, mut groups) = (FxHashMap::default(), Vec::new());
-    for (key, member) in members(new) {
+fn groups<'a>(old: &Program<'a>, new: &Program<'a>) -> Result<impl Iterator<Item = Group<'a>>> {
+    let [olds, news] = super::both(super::is_large(new.binary), |side| Ok(Vec::from_iter(members([old, new][side]))))?;
+    let (mut index, mut groups) = (FxHashMap::with_capacity_and_hasher(news.len(), Default::default()), Vec::new());
+    for (key, member) in news {
         let at = *index.entry(key).or_insert(groups.len());
         groups.resize_with(groups.len().max(at + 1), Group::default);
         groups[at].news.push(member);
     }
-    for (key, member) in members(old) {
+    for (key, member) in olds {
         if let Some(&at) = index.get(&key) {
             groups[at].olds.push(member);
         }
     }
-    groups.into_iter().filter(Group::is_open)
+    Ok(groups.into_iter().filter(Group::is_open))
 }
 
 struct Matcher<'p, 'a> {

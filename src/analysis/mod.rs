@@ -103,7 +103,7 @@ impl Findings {
 
 pub fn analyse(old: &Binary, new: &Binary, job: &Job) -> Result<Analysis> {
     let files = [DebugFiles::find(old, &job.search)?, DebugFiles::find(new, &Search::default())?];
-    let is_large = new.data().len() > 1 << 18;
+    let is_large = is_large(new);
     let [old_debug, new_debug] = both(is_large, |side| DebugInfo::new(&files[side]))?;
     let symbols = both(is_large, |side| Ok(files[side].symbols()))?;
     let debug = [old_debug.as_ref(), new_debug.as_ref()];
@@ -124,6 +124,10 @@ pub fn analyse(old: &Binary, new: &Binary, job: &Job) -> Result<Analysis> {
     Study { old: &old, new: &new, kind, matching: &matching, diff: &diff, job }.conclude()
 }
 
+fn is_large(patch: &Binary) -> bool {
+    patch.data().len() > 1 << 18
+}
+
 /// Does `work` for the old side and the new, at once if that is worth a thread.
 fn both<T: Send>(at_once: bool, work: impl Fn(usize) -> Result<T> + Sync) -> Result<[T; 2]> {
     if !at_once {
@@ -142,7 +146,7 @@ impl Study<'_, '_> {
         callers::check(self, &selection, &mut findings)?;
         variables::check(self, &selection, &mut findings)?;
         sections::check(self, &mut findings);
-        trait_objects::check(self, &mut findings);
+        trait_objects::check(self, &mut findings)?;
         once::check(self, &selection, &mut findings)?;
         let mut linked = link::link(self, &selection, &mut findings)?;
         storage::check(self, &selection, &linked.used.variables, &mut findings)?;

@@ -2,17 +2,19 @@
 
 use super::diff::{Cause, Node};
 use super::variables::KEEP_VALUES;
-use super::{Findings, Study};
+use super::{Findings, Study, both, is_large};
 use crate::address::Span;
 use crate::program::{Class, Id, Program, Region, Target, Word};
 use crate::refusal::{Rule, Violation};
+use anyhow::Result;
 use std::collections::BTreeMap;
 
-pub fn check(study: &Study, findings: &mut Findings) {
-    if !study.job.rules.keep_values {
-        check_overrides(study, findings);
-        check_drops(study, findings);
+pub fn check(study: &Study, findings: &mut Findings) -> Result<()> {
+    if study.job.rules.keep_values {
+        return Ok(());
     }
+    check_overrides(study, findings);
+    check_drops(study, findings)
 }
 
 fn stale(subject: &str, summary: String) -> Violation {
@@ -40,10 +42,10 @@ fn check_overrides(study: &Study, findings: &mut Findings) {
 }
 
 /// A type with nothing to drop has a null in its vtables, and so no function that could be replaced.
-fn check_drops(study: &Study, findings: &mut Findings) {
+fn check_drops(study: &Study, findings: &mut Findings) -> Result<()> {
     let Study { old, new, matching, .. } = study;
-    let news = drops(new);
-    for ((method, layout), before) in drops(old) {
+    let [olds, news] = both(is_large(new.binary), |side| Ok(drops([old, new][side])))?;
+    for ((method, layout), before) in olds {
         let Some(method) = matching.new_of(method) else { continue };
         if let Some((before, after)) = before.zip(news.get(&(method, layout)).copied().flatten())
             && before != after
@@ -52,6 +54,7 @@ fn check_drops(study: &Study, findings: &mut Findings) {
             findings.refuse(stale(&name, format!("{verb} the destructor in the vtable that has `{name}`")));
         }
     }
+    Ok(())
 }
 
 /// Whether the vtables with a first method, size and alignment have a destructor. `None` if only some do.
@@ -64,7 +67,7 @@ fn drops<'a>(program: &Program<'a>) -> BTreeMap<(Id, &'a [u8]), Option<bool>> {
     let vtable = |word: &Word| {
         let (slot, layout) = (Span::new(word.at.offset(-24), 8), Span::new(word.at.offset(-16), 16));
         let is_constant = program.is_in(slot.start, Region::Constant) && program.words(layout).is_empty();
-        let (method, layout) = (function(word).filter(|_| is_constant)?, program.bytes(layout));
+        let (method, layout) = (is_constant.then(|| function(word))??, program.bytes(layout));
         let alignment = u64::from_le_bytes(*layout.last_chunk()?);
         let has_drop = program.word_at(slot.start).and_then(function).is_some();
         let is_null = program.words(slot).is_empty() && program.bytes(slot) == [0; 8];

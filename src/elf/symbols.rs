@@ -141,7 +141,8 @@ pub(super) fn table<'a>(binary: &'a Binary, section: &Section) -> impl Iterator<
 
 /// A string of a string table, up to its first byte that is not UTF-8.
 pub(super) fn text_at(table: &[u8], offset: usize) -> &str {
-    string_at(table, offset).utf8_chunks().next().map_or("", |chunk| chunk.valid())
+    let bytes = string_at(table, offset);
+    str::from_utf8(bytes).or_else(|error| str::from_utf8(&bytes[..error.valid_up_to()])).unwrap_or_default()
 }
 
 /// A symbol's name as the source spells it.

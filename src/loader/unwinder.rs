@@ -46,8 +46,9 @@ fn unwinder_of(member: &Member) -> Option<Unwinder> {
         return Some(unwinder).filter(|&unwinder| unwinder != Unwinder::Sealed);
     }
     // Sorting a symbol table costs far more than searching its strings.
-    member.exports.contents.may_name("_Unwind_RaiseException\0").then_some(())?;
-    unwinder_in(&Symbols::read(member.binary()?))
+    let may_hold = !member.exports.imports("_Unwind_RaiseException")
+        && member.exports.contents.may_name("_Unwind_RaiseException\0");
+    unwinder_in(&Symbols::read(may_hold.then(|| member.binary())??))
 }
 
 /// Each unwinder of a process, with the bias of its module.

@@ -25,12 +25,13 @@ pub fn base(name: &str) -> &str {
 /// Where the `17h…E` of a Rust symbol starts.
 fn rust_hash(name: &str) -> Option<usize> {
     let bytes = name.strip_prefix("_ZN").map(|_| name.as_bytes())?;
-    let is_hash = |end: usize| {
-        let tail = &bytes[end.checked_sub(19)?..end];
-        (tail.starts_with(b"17h") && tail[3..].iter().all(u8::is_ascii_hexdigit)).then_some(end - 19)
-    };
     // Suffixes have no capital E.
-    is_hash(memchr::memrchr(b'E', bytes)?)
+    let end = if bytes.ends_with(b"E") { bytes.len() - 1 } else { memchr::memrchr(b'E', bytes)? };
+    let (start, digits) = bytes[..end].split_last_chunk::<16>()?;
+    // No early exit: whether a digit is a letter cannot be predicted, and this runs millions of times.
+    let is_hex =
+        digits.iter().fold(true, |all, digit| all & ((digit.wrapping_sub(b'0') < 10) | (digit.wrapping_sub(b'a') < 6)));
+    (is_hex && start.ends_with(b"17h")).then(|| end - 19)
 }
 
 pub fn is_rust(name: &str) -> bool {
@@ -56,7 +57,8 @@ fn is_number(text: &str) -> bool {
 /// The name without the `.3` by which a compiler tells statics of one name apart.
 pub fn without_number(name: &str) -> &str {
     let name = plain(name);
-    name.rsplit_once('.').filter(|(_, number)| is_number(number)).map_or(name, |(stem, _)| stem)
+    let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
+    stem.strip_suffix('.').filter(|_| stem.len() < name.len()).unwrap_or(name)
 }
 
 /// The name without the `_0` by which C++ tells a function's statics of one name apart, and their guards.
