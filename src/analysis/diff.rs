@@ -61,6 +61,7 @@ impl<'p, 'a> Diff<'p, 'a> {
     ) -> Result<Self> {
         let (index, nodes, causes, edges) = Default::default();
         let mut diff = Self { old, new, matching, libraries, index, nodes, causes, edges, current: 0 };
+        diff.index.reserve(new.ids().count());
         pairs.for_each(|(old, new)| _ = diff.add(Node::Items(old, new)));
         // Crafted tables could pair every constant with every other.
         let limit = (old.binary.data().len() + new.binary.data().len()) / 8;
@@ -157,9 +158,17 @@ impl<'p, 'a> Diff<'p, 'a> {
             let at = old_span.start.offset(reference.at.since(new_span.start));
             while old_references.next_if(|other| other.at < at).is_some() {}
             let Some(other) = old_references.next_if(|other| other.at == at) else { return Ok(Some(Cause::Own)) };
-            let is_same_callee = || other.item.is_some_and(|callee| self.matching.new_of(callee) == reference.item);
-            if reference.is_branch() && reference.route != Route::Direct && reference.item.is_some() && is_same_callee()
-            {
+            // A stub or a slot leads to an item's start, which saves following it.
+            let is_same_item = |id: Id| {
+                matches!(new[id].class, Class::Code | Class::Variable)
+                    && (reference.is_branch() || other.route == reference.route)
+                    && other.item.and_then(|item| self.matching.new_of(item)) == Some(id)
+            };
+            if reference.route != Route::Direct && reference.item.is_some_and(is_same_item) {
+                continue;
+            }
+            let is_location = |program, it: &Reference| it.item.is_none() && location(program, it.address).is_some();
+            if reference.how == Use::Address && is_location(new, reference) && is_location(old, other) {
                 continue;
             }
             let targets = (old.target(other), new.target(reference));

@@ -86,10 +86,11 @@ impl Selection {
             (Node::Items(id, _), None) => Some(id),
             _ => None,
         });
-        let same: FxHashSet<_> = same.collect();
+        let mut is_same = vec![false; old.ids().count()];
+        same.for_each(|id| is_same[id.index()] = true);
         let is_loose = |&id: &Id| {
             let is_vouched_for =
-                same.contains(&id) || matching.new_of(id).is_some() && study.kind != Kind::ForeignCrate;
+                is_same[id.index()] || matching.new_of(id).is_some() && study.kind != Kind::ForeignCrate;
             old[id].class == Class::Code && !is_vouched_for && !self.replaces(id) && !start_up.contains(&id)
         };
         let is_root = |&id: &Id| {

@@ -265,7 +265,11 @@ impl<'a> Program<'a> {
     pub fn users(&self, id: Id) -> impl Iterator<Item = Id> {
         let index = self.users.get_or_init(|| {
             let used = |user| self.references(user).iter().filter_map(move |reference| Some((reference.item?, user)));
-            sorted(self.ids().flat_map(used))
+            // One number sorts several times as fast as a pair.
+            let mut all: Vec<_> = self.ids().flat_map(used).collect();
+            all.sort_unstable_by_key(|&(Id(item), Id(user))| u64::from(item) << 32 | u64::from(user));
+            all.dedup();
+            all
         });
         values_of(index, id)
     }
