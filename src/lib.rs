@@ -24,6 +24,7 @@ pub mod rewrites;
 pub mod select;
 pub mod symfiles;
 pub mod text;
+mod threads;
 pub mod types;
 
 pub use analysis::{Replaced, Rules, Verdict};

@@ -59,8 +59,7 @@ pub fn check_types(study: &Study, selection: &Selection, used: &Used, findings: 
     let Study { old, new, job, .. } = study;
     let changes: Vec<_> = selection.changes.iter().map(|change| (change.old, change.new)).collect();
     // Reading a unit takes most of the time, and the two sides share nothing.
-    let is_large = new.binary.data().len() > 1 << 18;
-    let gaps = super::both(is_large, |side| {
+    let gaps = super::both(super::is_large(new.binary), |side| {
         let program = [old, new][side];
         undescribed(program, changes.iter().map(|&(old, new)| [old, new][side]))
     })?;

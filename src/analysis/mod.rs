@@ -107,7 +107,10 @@ pub fn analyse(old: &Binary, new: &Binary, job: &Job) -> Result<Analysis> {
     let [old_debug, new_debug] = both(is_large, |side| DebugInfo::new(&files[side]))?;
     let symbols = both(is_large, |side| Ok(files[side].symbols()))?;
     let debug = [old_debug.as_ref(), new_debug.as_ref()];
-    let [old, new] = both(is_large, |side| Program::read(files[side].module(), &symbols[side], debug[side]))?;
+    let [old, new] = both(is_large, |side| {
+        debug[side].inspect(|debug| debug.index_dominant_unit());
+        Program::read(files[side].module(), &symbols[side], debug[side])
+    })?;
     if let Some(violation) = kind::other_program(&old, &new).or_else(|| coverage::unreadable(&old, &new, &files, job)) {
         return Err(violation.refuse(&new.binary.name()));
     }
@@ -134,7 +137,7 @@ fn both<T: Send>(at_once: bool, work: impl Fn(usize) -> Result<T> + Sync) -> Res
         return Ok([work(0)?, work(1)?]);
     }
     std::thread::scope(|scope| {
-        let (new, old) = (scope.spawn(|| work(1)), work(0));
+        let (new, old) = (crate::threads::spawn_aside(scope, || work(1))?, work(0));
         Ok([old?, new.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?])
     })
 }

@@ -56,7 +56,6 @@ pub enum Bound {
 /// What a call of function `id` overwrites, through all that it calls.
 pub fn clobbered(program: &Program, id: Id, bound: Bound) -> Registers {
     let (mut work, mut seen) = (vec![id], FxHashSet::from_iter([id]));
-    let (mut factory, mut bits) = (InstructionInfoFactory::new(), 0);
     while let Some(id) = work.pop() {
         for call in program.references(id).iter().filter(|reference| reference.is_branch()) {
             match call.item.filter(|&callee| call.route == Route::Direct && program[callee].class == Class::Code) {
@@ -64,6 +63,10 @@ pub fn clobbered(program: &Program, id: Id, bound: Bound) -> Registers {
                 None => return Registers::ALL,
             }
         }
+    }
+    // Most functions lead to a library, which the references have shown without an instruction being decoded.
+    let (mut factory, mut bits) = (InstructionInfoFactory::new(), 0);
+    for id in seen {
         let (mut calls, mut jumps) = (0, 0);
         for instruction in program.instructions(program[id].span) {
             match instruction.flow_control() {

@@ -116,6 +116,13 @@ impl DebugInfo {
         (0..self.slots.len() as u32).map(UnitId)
     }
 
+    /// Reads ahead of need the unit that is nearly all of an amalgamation. A failure comes out when the unit is asked.
+    pub fn index_dominant_unit(&self) {
+        let total: usize = self.slots.iter().map(|slot| slot.bytes.len()).sum();
+        let dominant = self.units().find(|&id| self.slot(id).bytes.len() > total - total / 8);
+        let _ = dominant.map(|id| self.open(id)?.index().map(drop));
+    }
+
     /// The unit whose code covers `address`.
     pub fn unit_at(&self, address: FileAddress) -> Result<Option<UnitId>> {
         self.naming_file(|| {

@@ -73,7 +73,7 @@ impl DebugInfo {
             };
             let cores = std::thread::available_parallelism().map_or(1, usize::from);
             std::thread::scope(|scope| {
-                (1..threads.min(cores)).for_each(|_| _ = std::thread::Builder::new().spawn_scoped(scope, work));
+                (1..threads.min(cores)).for_each(|_| _ = crate::threads::spawn_aside(scope, work));
                 work();
             });
         }
