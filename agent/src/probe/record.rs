@@ -16,7 +16,7 @@ pub unsafe extern "C" fn enter(frame: *mut Frame, board: &Board) -> u64 {
     // SAFETY: the frame is this thread's own.
     unsafe { (*frame).general[7] = (*frame).slot() };
     let mut link = 0;
-    for (slot, probe) in site.probes.iter().enumerate() {
+    for (slot, probe) in site.probes.iter().enumerate().take(board.slots_to_try()) {
         if let Some(index) = probe.load(Relaxed).checked_sub(1)
             && let Some(call) = Call::new(board, slot, frame)
         {
@@ -31,11 +31,19 @@ pub unsafe extern "C" fn enter(frame: *mut Frame, board: &Board) -> u64 {
 /// # Safety
 /// As for [`enter`].
 pub unsafe extern "C" fn leave(frame: *mut Frame, board: &Board) {
-    for call in (0..SESSIONS).filter_map(|slot| Call::new(board, slot, frame)) {
+    for call in (0..board.slots_to_try()).filter_map(|slot| Call::new(board, slot, frame)) {
         if let Some(record @ [key, ..]) = call.session.find(call.frame().key()) {
             call.leave(record);
             key.store(0, Relaxed);
         }
+    }
+}
+
+impl Board {
+    /// Slots are taken in order, and most processes only ever have one command at a time.
+    #[inline(always)]
+    fn slots_to_try(&self) -> usize {
+        if self.sessions[1].is_null() { 1 } else { SESSIONS }
     }
 }
 
@@ -188,7 +196,8 @@ impl<'a> Call<'a> {
     #[inline(always)]
     fn copy(self, steps: Option<&[Step]>, record: &[AtomicU64]) {
         for step in steps.unwrap_or_default() {
-            let word = if step.length == 0 { self.word(step.from) } else { self.follow(step, record).unwrap_or(0) };
+            let word =
+                if step.length == 0 { self.frame_word(step.from) } else { self.follow(step, record).unwrap_or(0) };
             record.get(step.to as usize).inspect(|to| to.store(word, Relaxed));
         }
     }
@@ -263,6 +272,12 @@ impl<'a> Call<'a> {
     }
 
     #[inline(always)]
+    fn frame_word(self, place: u32) -> u64 {
+        // SAFETY: hotfix names only saved registers, and stack arguments that the caller has pushed.
+        unsafe { self.frame.cast::<u64>().add(place as usize).read() }
+    }
+
+    #[inline(always)]
     fn tid(self) -> u32 {
         machine::tid(self.session.settings.tid_offset)
     }
@@ -291,8 +306,7 @@ impl Values for Call<'_> {
         match place {
             DURATION => self.duration,
             KEPT => self.record.get(field::VALUES).map_or(0, |word| word.load(Relaxed)),
-            // SAFETY: hotfix names only saved registers, and stack arguments that the caller has pushed.
-            _ => unsafe { self.frame.cast::<u64>().add(place as usize).read() },
+            _ => self.frame_word(place),
         }
     }
 
