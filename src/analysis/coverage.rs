@@ -59,25 +59,26 @@ pub fn check_types(study: &Study, selection: &Selection, used: &Used, findings: 
     let Study { old, new, job, .. } = study;
     let changes: Vec<_> = selection.changes.iter().map(|change| (change.old, change.new)).collect();
     // Reading a unit takes most of the time, and the two sides share nothing.
-    let gaps = super::both(super::is_large(new.binary), |side| {
-        let program = [old, new][side];
-        undescribed(program, changes.iter().map(|&(old, new)| [old, new][side]))
+    let [(old_gap, olds), (new_gap, news)] = super::both(super::is_large(new.binary), |side| {
+        let (program, own) = ([old, new][side], |&(old, new): &(Id, Id)| [old, new][side]);
+        let described = |pairs: &[_]| pairs.iter().map(|pair| program.entity(own(pair))).collect::<Result<Vec<_>>>();
+        let gap = undescribed(program, changes.iter().map(own))?;
+        Ok((gap, [described(&changes)?, described(&used.called)?, described(&used.variables)?]))
     })?;
-    let gaps: Vec<_> = gaps.into_iter().flatten().collect();
+    let gaps: Vec<_> = old_gap.into_iter().chain(new_gap).collect();
     if !job.rules.unchecked {
         gaps.into_iter().for_each(|violation| findings.refuse(violation));
     } else if !gaps.is_empty() {
         findings.notes.push("Layouts and signatures were not checked where debug info is missing.".into());
     }
     let (Some(old_debug), Some(new_debug)) = (old.debug, new.debug) else { return Ok(()) };
-    let pairs = |pairs: &[(Id, Id)]| -> Result<Vec<_>> {
-        pairs.iter().filter_map(|&(a, b)| (|| Ok(old.entity(a)?.zip(new.entity(b)?)))().transpose()).collect()
-    };
+    let [functions, called, variables] = [0, 1, 2]
+        .map(|group| olds[group].iter().zip(&news[group]).filter_map(|(a, b)| a.clone().zip(b.clone())).collect());
     let touched = Touched {
-        functions: pairs(&changes)?,
-        called: pairs(&used.called)?,
+        functions,
+        called,
         added: entities(new, used.added.iter().copied().filter(|&id| new[id].class == crate::program::Class::Code))?,
-        variables: pairs(&used.variables)?,
+        variables,
         declared: entities(old, used.declared.iter().copied())?,
         users: users(new, &changes, used)?,
         calls_may_mix: job.calls_may_mix,

@@ -32,10 +32,16 @@ impl DebugInfo {
                 }
                 Ok(None)
             };
-            match find(hint.map(|id| self.open(id)).into_iter().collect::<Result<_>>()?)? {
-                None => find(self.sift(self.code_units(), &self.sieve_for_storage(storage), |unit| _ = unit.index())?),
-                found => Ok(found),
+            let mut found = find(hint.map(|id| self.open(id)).into_iter().collect::<Result<_>>()?)?;
+            if found.is_none() {
+                for sieve in self.sieves_for_storage(storage) {
+                    found = find(self.sift(self.code_units(), &sieve, |unit| _ = unit.index())?)?;
+                    if found.is_some() {
+                        break;
+                    }
+                }
             }
+            Ok(found)
         })
     }
 

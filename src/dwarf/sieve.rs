@@ -41,12 +41,16 @@ impl DebugInfo {
         if needles.len() > MAX_NEEDLES { Sieve::default() } else { Sieve { needles, may_inherit: true } }
     }
 
-    pub(super) fn sieve_for_storage(&self, storage: Storage) -> Sieve {
+    /// The last one passes every unit that may have the variable. Any before it is likely to, and passes fewer.
+    pub(super) fn sieves_for_storage(&self, storage: Storage) -> Vec<Sieve> {
+        let sieve = |bytes: &[u8]| Sieve { needles: vec![Finder::new(bytes).into_owned()], may_inherit: false };
         match storage {
             Storage::Static(address) if self.is_worth_sifting() => {
-                Sieve { needles: vec![Finder::new(&address.0.to_le_bytes()).into_owned()], may_inherit: false }
+                // The address is also in each unit that passes it on; a definition has it as a whole expression.
+                let expression = [&[9, dw::DW_OP_addr.0][..], &address.0.to_le_bytes()].concat();
+                vec![sieve(&expression), sieve(&expression[2..])]
             }
-            _ => Sieve::default(),
+            _ => vec![Sieve::default()],
         }
     }
 

@@ -20,9 +20,10 @@ use crate::dwarf::DebugInfo;
 use crate::elf::{self, Binary, Dynamic, ExceptionTable, Frame, Reach, Symbol, Symbols};
 use anyhow::{Context, Result};
 use iced_x86::{Decoder, DecoderOptions, Instruction};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use sorted::{Placed, Sorted};
 use std::collections::VecDeque;
+use std::hash::BuildHasher;
 use std::sync::OnceLock;
 
 /// Thread-locals get addresses from here up, so that they can be items like any other.
@@ -49,7 +50,8 @@ pub struct Program<'a> {
     mostly_rust: bool,
     users: OnceLock<Vec<(Id, Id)>>,
     holders: OnceLock<Vec<(Id, FileAddress)>>,
-    by_name: OnceLock<Vec<(Id, usize)>>,
+    /// Each symbol by the hash of its name, which sorts far faster than the name.
+    by_name: OnceLock<Vec<(u64, Id, u32)>>,
 }
 
 /// What an address names, once PLT stubs and GOT slots are seen through.
@@ -134,15 +136,14 @@ impl<'a> Program<'a> {
 
     /// The items that have a symbol called exactly `name`.
     pub fn named(&self, name: &str) -> impl Iterator<Item = (Id, &'a Symbol<'a>)> {
-        let symbol = |&(id, nth): &(Id, usize)| (id, &self[id].symbols[nth]);
         let index = self.by_name.get_or_init(|| {
-            let mut all: Vec<_> =
-                self.ids().flat_map(|id| (0..self[id].symbols.len()).map(move |nth| (id, nth))).collect();
-            all.sort_by_key(|entry| symbol(entry).1.name);
-            all
+            let entries =
+                |id: Id| self[id].symbols.iter().zip(0..).map(move |(symbol, nth)| (hash(symbol.name), id, nth));
+            sorted(self.ids().flat_map(entries))
         });
-        let found = index[index.partition_point(|entry| symbol(entry).1.name < name)..].iter();
-        found.map(symbol).take_while(move |(_, symbol)| symbol.name == name)
+        let key = hash(name);
+        let found = index[index.partition_point(|entry| entry.0 < key)..].iter().take_while(move |it| it.0 == key);
+        found.map(|&(_, id, nth)| (id, &self[id].symbols[nth as usize])).filter(move |(_, symbol)| symbol.name == name)
     }
 
     /// The section that holds `address`, and what kind of memory it is.
@@ -357,6 +358,10 @@ impl Placed for Frame {
     fn address(&self) -> FileAddress {
         self.code.start
     }
+}
+
+fn hash(name: &str) -> u64 {
+    FxBuildHasher.hash_one(name)
 }
 
 fn sorted<T: Ord>(values: impl Iterator<Item = T>) -> Vec<T> {
