@@ -2,13 +2,13 @@
 
 use crate::live::{self, PatchStatus};
 use crate::probe;
+use crate::threads::spawn_aside;
 use anyhow::Result;
 use hotfix_injector::{Error, Listed, Pid, Process};
 use regex::bytes::Regex;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::thread::Builder;
 
 /// The processes whose command line matches `pattern`, as `pgrep -f` would find them, parents first.
 ///
@@ -70,7 +70,7 @@ pub fn survey(pids: &[Pid]) -> Vec<Surveyed> {
     let mut shares = pids.chunks(pids.len().div_ceil(cores).max(LEAST_PER_THREAD));
     let own_share = shares.next().unwrap_or_default();
     std::thread::scope(|scope| {
-        let spawn = |share| Builder::new().spawn_scoped(scope, move || look(share)).map_err(|_| share);
+        let spawn = |share| spawn_aside(scope, move || look(share)).map_err(|_| share);
         let threads: Vec<_> = shares.map(spawn).collect();
         // A machine in trouble may have no thread to give.
         let others = threads.into_iter().flat_map(|it| it.map_or_else(look, |it| it.join().expect("no panic")));

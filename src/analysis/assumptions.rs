@@ -6,7 +6,7 @@ use super::registers::{Bound, clobbered};
 use crate::address::FileAddress;
 use crate::dwarf::UnitId;
 use crate::elf::Form;
-use crate::program::{Class, Id, Program, Route, source};
+use crate::program::{Id, Program, Route, source};
 use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
@@ -27,15 +27,12 @@ impl<'s, 'p, 'a> Assumptions<'s, 'p, 'a> {
     /// Their entries, for a replacement and the patch's own functions that it calls.
     pub fn of(&mut self, old_id: Id, id: Id) -> Result<Vec<FileAddress>> {
         let Study { old, new, .. } = self.study;
-        let (mut work, mut seen, mut assumed) = (vec![id], FxHashSet::from_iter([id]), BTreeSet::new());
-        while let Some(id) = work.pop() {
+        let (added, mut assumed) = (self.added, BTreeSet::new());
+        for id in new.reached_from(&[id], |callee| added.binary_search(&callee).is_ok()) {
             if !self.by_function.contains_key(&id) {
                 self.by_function.insert(id, self.made_by(id)?);
             }
             assumed.extend(&self.by_function[&id]);
-            let callees = new.references(id).iter().filter_map(|reference| reference.item);
-            let is_own = |&callee: &Id| new[callee].class == Class::Code && self.added.binary_search(&callee).is_ok();
-            work.extend(callees.filter(is_own).filter(|&callee| seen.insert(callee)));
         }
         let unit = unit_of(new, id)?;
         if !self.by_unit.contains_key(&unit) {

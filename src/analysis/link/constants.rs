@@ -28,6 +28,10 @@ fn text<'a>(program: &Program<'a>, address: FileAddress) -> Option<&'a [u8]> {
     program.c_string(address).filter(|string| is_text(string) && program.item_at(address).is_none())
 }
 
+fn is_jump_table(program: &Program, address: FileAddress) -> bool {
+    program.word_at(address).is_some_and(|entry| entry.form.width() == 4)
+}
+
 impl Linker<'_, '_, '_> {
     /// The module's own copy of the C string that `reference` names. Programs do compare such addresses.
     pub(super) fn old_string(&mut self, function: Id, reference: &Reference) -> Option<Location> {
@@ -84,12 +88,11 @@ impl Linker<'_, '_, '_> {
             end: extent.end.offset(after as i64).min(section.end),
         };
         self.reach_unnamed(extent);
-        let is_jump_table = new.word_at(address).is_some_and(|entry| entry.form.width() == 4);
         let has_pointers =
             new.words(Span { start: address, ..around(0, TABLE_MARGIN) }).iter().any(|word| word.form.width() == 8);
         if has_pointers {
             self.copy_margin(Span { start: extent.end, end: around(0, TABLE_MARGIN).end })?;
-        } else if !is_c_string && !is_jump_table {
+        } else if !is_c_string && !is_jump_table(new, address) {
             self.image.copy(around(MARGINS.0, MARGINS.1));
         }
         Ok(Value::Image(address).into())
@@ -97,14 +100,18 @@ impl Linker<'_, '_, '_> {
 
     /// Copies the unnamed table that ends at `reference`'s address, if the code may walk it from there.
     /// Gives the address if it cannot be for what starts there.
-    pub(super) fn table_end(&mut self, function: Id, reference: &Reference) -> Result<Option<Location>> {
+    pub(super) fn table_end(
+        &mut self,
+        function: Id,
+        reference: &Reference,
+        evidence: Evidence,
+    ) -> Result<Option<Location>> {
         let (new, address, last) = (self.new, reference.address, reference.address.offset(-1));
-        let is_jump_table = new.word_at(address).is_some_and(|entry| entry.form.width() == 4);
-        if is_jump_table || !is_in_table(new, last) {
+        if is_jump_table(new, address) || !is_in_table(new, last) {
             return Ok(None);
         }
         let others = || new.references(function).iter().filter(|other| other.address != address);
-        let is_meant = match new.evidence(function, reference) {
+        let is_meant = match evidence {
             Evidence::Offset(offset @ ..0) if is_in_table(new, address.offset(offset)) => true,
             Evidence::Limit => {
                 let table = block(new, last);
@@ -115,7 +122,8 @@ impl Linker<'_, '_, '_> {
             _ => return Ok(None),
         };
         let end = self.own_constant(Some(function), last)?.offset(1);
-        Ok((is_meant && new.constant_at(new.target(reference)).is_none_or(|_| reference.item.is_some())).then_some(end))
+        let starts_unnamed = reference.item.is_none() && new.constant_at(new.target(reference)).is_some();
+        Ok((is_meant && !starts_unnamed).then_some(end))
     }
 
     /// Copies what may be the rest of a table, as far as that brings in no more code or tables.

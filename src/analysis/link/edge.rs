@@ -25,10 +25,11 @@ impl Linker<'_, '_, '_> {
             }
             return self.take(Some(function), reference.item, address);
         }
-        if let Some(end) = self.table_end(function, reference)? {
+        let evidence = self.new.evidence(function, reference);
+        if let Some(end) = self.table_end(function, reference, evidence)? {
             return Ok(end);
         }
-        let (readings, chosen) = self.choose(function, reference)?;
+        let (readings, chosen) = self.choose(function, reference, evidence)?;
         match chosen {
             Some(None) => match self.old_string(function, reference) {
                 Some(string) => Ok(string),
@@ -39,8 +40,12 @@ impl Linker<'_, '_, '_> {
         }
     }
 
-    fn choose(&self, function: Id, reference: &Reference) -> Result<(Vec<Reading>, Option<Reading>)> {
-        let evidence = self.new.evidence(function, reference);
+    fn choose(
+        &self,
+        function: Id,
+        reference: &Reference,
+        evidence: Evidence,
+    ) -> Result<(Vec<Reading>, Option<Reading>)> {
         let readings = self.readings(reference.address, evidence)?;
         let chosen = match readings[..] {
             [] => Some(None),
@@ -68,7 +73,7 @@ impl Linker<'_, '_, '_> {
         let is_to_constant =
             |reference: &&Reference| reference.how == Use::Address && new.is_in(reference.address, Region::Constant);
         for reference in new.references(function).iter().filter(is_to_constant) {
-            if let (readings, None) = self.choose(function, reference)?
+            if let (readings, None) = self.choose(function, reference, new.evidence(function, reference))?
                 && readings.iter().flatten().all(|&id| is_only_read(id))
             {
                 copies.extend(readings.into_iter().flatten());
