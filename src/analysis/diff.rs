@@ -180,12 +180,13 @@ impl<'p, 'a> Diff<'p, 'a> {
         Ok((!self.same_exception_tables(old_id, new_id)?).then_some(Cause::ExceptionTable))
     }
 
-    /// Code that indexes an unnamed table may read on past an entry whose address other code takes.
+    /// An unnamed table may be read on past an entry whose address other code takes. C's are only the compiler's own,
+    /// which it indexes; Rust's are any `const`, and are passed on as slices too.
     fn depend_on_whole_table(&mut self, other: &Reference, (function, reference): (Id, &Reference)) {
         let (old, new) = (self.old, self.new);
         if (reference.how, reference.route, reference.item) == (Use::Address, Route::Direct, None)
             && blocks::is_in_table(new, reference.address)
-            && new.evidence(function, reference) == Evidence::Indexed
+            && (new.is_rust(Some(function)) || new.evidence(function, reference) == Evidence::Indexed)
         {
             self.depend_on(Node::Rest(old.extent(other.address), new.extent(reference.address)));
         }
